@@ -1,0 +1,1 @@
+"""Text to tokens, the block walk, and what it measures."""

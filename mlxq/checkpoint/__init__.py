@@ -1,0 +1,1 @@
+"""Read a source lazily, and write a folder safely."""

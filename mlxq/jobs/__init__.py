@@ -1,0 +1,1 @@
+"""One job a file. `mlxq` exports their functions."""

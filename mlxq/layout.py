@@ -1,0 +1,55 @@
+"""The shapes of a model, without its weights: all that a recipe is planned against."""
+
+import math
+from dataclasses import dataclass
+
+from mlxq.grid import Grid
+
+ROLES = ("embedding", "head", "attention", "mlp", "experts", "shared_experts", "router")
+
+
+@dataclass(frozen=True)
+class ModuleInfo:
+    """A module that has `to_quantized`, under its path after `sanitize()`."""
+
+    path: str
+    shape: tuple[int, ...]
+    """[outputs, inputs], or [experts, outputs, inputs]."""
+    itemsize: int = 2
+    role: str | None = None
+    """One of `ROLES`, or None for a module that only a path or a pattern can name."""
+    tied: bool = False
+    """An embedding that is also the output head."""
+    stored: Grid | None = None
+    """The grid that the module has in an already quantized source."""
+    obstacle: str | None = None
+    """Why mlx-lm could not run this module once quantized, if it could not."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def nbytes(self, grid: Grid | None) -> int:
+        """Bytes of the weight on `grid`, or as it is."""
+        return grid.nbytes(self.shape, self.itemsize) if grid else self.size * self.itemsize
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A tensor that is never quantized: a norm, a bias, a convolution, a router that is a bare array."""
+
+    name: str
+    size: int
+    nbytes: int
+    role: str | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    modules: tuple[ModuleInfo, ...]
+    others: tuple[TensorInfo, ...] = ()
+
+    @property
+    def size(self) -> int:
+        """The number of weights in the model."""
+        return sum(m.size for m in self.modules) + sum(t.size for t in self.others)

@@ -1,0 +1,89 @@
+"""Codes, scales and biases as MLX stores them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlxq.grid import Grid
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A quantized weight [..., N, K]: uint32 words [..., N, K * bits / 32], scales and biases [..., N, G]."""
+
+    grid: Grid
+    weight: mx.array
+    scales: mx.array
+    biases: mx.array | None = None
+
+    def arrays(self) -> dict[str, mx.array]:
+        """The tensors under their names within a quantized module."""
+        arrays = {"weight": self.weight, "scales": self.scales}
+        return arrays if self.biases is None else arrays | {"biases": self.biases}
+
+    def map(self, change: Callable[[mx.array], mx.array]) -> "Packed":
+        """Apply an operation on the leading axes to every tensor."""
+        return Packed(self.grid, **{name: change(array) for name, array in self.arrays().items()})
+
+    def dequantize(self, dtype: mx.Dtype) -> mx.array:
+        """MLX's own dequantization, in the dtype of the scales: the proof of `lossless`."""
+        return mx.dequantize(self.weight, self.scales, self.biases, **self.grid.entry(), dtype=dtype)
+
+    def decode(self) -> mx.array:
+        """The float32 values [..., N, K], with no rounding to 16 bits on the way."""
+        if self.biases is None:
+            return self.dequantize(mx.float32)
+        codes = unpack(self.weight, self.grid.bits).astype(mx.float32)
+        codes = mx.unflatten(codes, -1, (-1, self.grid.group_size))
+        values = codes * self.scales.astype(mx.float32)[..., None] + self.biases.astype(mx.float32)[..., None]
+        return values.flatten(-2)
+
+
+def concatenate(parts: Sequence[Packed]) -> Packed:
+    """Join weights on one grid along their first axis."""
+    names = parts[0].arrays()
+    return Packed(parts[0].grid, **{n: mx.concatenate([p.arrays()[n] for p in parts]) for n in names})
+
+
+def _u64(value: int) -> mx.array:
+    return mx.array([value & 0xFFFFFFFF, value >> 32], mx.uint32).view(mx.uint64)
+
+
+def _low_bits(count: int, lane: int) -> mx.array:
+    """A mask of the lowest `count` bits of every lane of a 64-bit word."""
+    return _u64(sum((2**count - 1) << start for start in range(0, 64, lane)))
+
+
+def pack(codes: mx.array, bits: int) -> mx.array:
+    """Codes [..., K] as one little-endian bit stream a row: uint32 [..., K * bits / 32].
+
+    Eight codes share a 64-bit word, and neighbouring lanes merge until the word holds `bits` bytes.
+    """
+    stream = mx.contiguous(codes.astype(mx.uint8))
+    if bits < 8:
+        words = stream.view(mx.uint64)
+        for n in (1, 2, 4):
+            low = words & _low_bits(n * bits, 16 * n)
+            words = low | ((words ^ low) >> (n * (8 - bits)))
+        if bits in (1, 2, 4):
+            stream = words.astype({1: mx.uint8, 2: mx.uint16, 4: mx.uint32}[bits])
+        else:
+            stream = mx.unflatten(words.view(mx.uint8), -1, (-1, 8))[..., :bits].flatten(-2)
+    return stream.view(mx.uint32)
+
+
+def unpack(words: mx.array, bits: int) -> mx.array:
+    """The inverse of `pack`: uint8 codes [..., K]."""
+    words = mx.contiguous(words)
+    if bits == 8:
+        return words.view(mx.uint8)
+    if bits in (1, 2, 4):
+        words = words.view({1: mx.uint8, 2: mx.uint16, 4: mx.uint32}[bits]).astype(mx.uint64)
+    else:
+        stream = mx.unflatten(words.view(mx.uint8), -1, (-1, bits))
+        words = mx.pad(stream, [(0, 0)] * (stream.ndim - 1) + [(0, 8 - bits)]).flatten(-2).view(mx.uint64)
+    for n in (4, 2, 1):
+        low = words & _low_bits(n * bits, 16 * n)
+        words = low | ((words ^ low) << (n * (8 - bits)))
+    return words.view(mx.uint8)

@@ -1,0 +1,1 @@
+"""Arrays in, codes and scales out. No modules, files or printing."""
