@@ -1,0 +1,133 @@
+"""Models and tokenizers built by mlx-lm. The only user of its private names."""
+
+import copy
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+import mlx.nn as nn
+from mlx_lm import utils as mlx_lm_utils
+
+from mlxq.checkpoint.tensors import read_json
+from mlxq.errors import MlxqError
+
+Config = dict[str, Any]
+
+
+def summary(error: BaseException, limit: int = 300) -> str:
+    """Another library's error on one line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+def read_config(folder: Path) -> Config:
+    """config.json, with the stop tokens of generation_config.json as mlx-lm means to read them."""
+    config = mlx_lm_utils._decode_tagged_floats(read_json(folder / "config.json"))
+    generation = folder / "generation_config.json"
+    if generation.exists() and (stops := read_json(generation).get("eos_token_id")):
+        config["eos_token_id"] = stops
+    return config
+
+
+def config_text(config: Config) -> str:
+    return json.dumps(mlx_lm_utils._encode_tagged_floats(dict(sorted(config.items()))), indent=4) + "\n"
+
+
+@contextmanager
+def _no_bytecode() -> Iterator[None]:
+    """Keep Python from leaving a __pycache__ in a model's folder."""
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = before
+
+
+def _require_trust(folder: Path, config: Config, trust_remote_code: bool) -> None:
+    name = config.get("model_file")
+    if name is None:
+        return
+    if not isinstance(name, str) or Path(name).name != name or not (folder / name).is_file():
+        raise MlxqError(f"{folder / 'config.json'}: model_file {name!r} is not a file of that folder. Mend it.")
+    if not trust_remote_code:
+        raise MlxqError(f"This model runs its own code, {folder / name}. Read it, then pass --trust-remote-code.")
+
+
+def _classes(folder: Path, config: Config) -> tuple[Any, Any]:
+    if name := config.get("model_file"):
+        try:
+            spec = importlib.util.spec_from_file_location("custom_model", folder / name)
+            assert spec and spec.loader
+            code = importlib.util.module_from_spec(spec)
+            with _no_bytecode():
+                spec.loader.exec_module(code)
+            return code.Model, code.ModelArgs
+        except Exception as error:
+            raise MlxqError(f"{folder / name} does not define Model and ModelArgs: {summary(error)}") from error
+    if not isinstance(config.get("model_type"), str):
+        raise MlxqError(f"{folder / 'config.json'} has no model_type. Mend it or download it again.")
+    try:
+        return mlx_lm_utils._get_classes(config)
+    except (ValueError, AttributeError) as error:
+        raise MlxqError(
+            f"{folder / 'config.json'}: mlx-lm does not know the architecture {config['model_type']!r}. "
+            "Upgrade mlx-lm, or use `mlxq export`, which needs no architecture."
+        ) from error
+
+
+def model_builder(folder: Path, config: Config, trust_remote_code: bool) -> Callable[[Config], nn.Module]:
+    """A function from a config to a new model, whose random weights are never computed."""
+    _require_trust(folder, config, trust_remote_code)
+    model_class, args_class = _classes(folder, config)
+
+    def build(config: Config) -> nn.Module:
+        try:
+            model = model_class(args_class.from_dict(copy.deepcopy(config)))
+        except Exception as error:
+            raise MlxqError(
+                f"{folder / 'config.json'} does not describe a whole model: {summary(error)}. Mend it."
+            ) from error
+        model.eval()
+        return model
+
+    return build
+
+
+def load_stock(folder: Path, trust_remote_code: bool = False) -> nn.Module:
+    """The folder as stock mlx-lm loads it, lazily."""
+    _require_trust(folder, read_json(folder / "config.json"), trust_remote_code)
+    try:
+        with _no_bytecode():
+            return mlx_lm_utils.load_model(folder, lazy=True, trust_remote_code=trust_remote_code)[0]
+    except Exception as error:
+        raise MlxqError(f"mlx-lm cannot load {folder}: {summary(error)}") from error
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
+    """mlx-lm's wrapper of the folder's tokenizer."""
+    stops = read_config(folder).get("eos_token_id")
+    try:
+        with _no_bytecode():
+            tokenizer = mlx_lm_utils.load_tokenizer(folder, {"trust_remote_code": trust_remote_code}, stops)
+        # Without its files transformers may build an empty tokenizer rather than fail.
+        if not tokenizer.encode("a test", add_special_tokens=False):
+            raise ValueError("it has no vocabulary")
+    except Exception as error:
+        raise MlxqError(
+            f"Cannot load the tokenizer of {folder} ({summary(error, 200)}). Put the model's tokenizer files "
+            "there; one that runs its own code needs --trust-remote-code."
+        ) from error
+    return tokenizer
+
+
+def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
+    """The model's repeated blocks by path, in order."""
+    paths = {id(module): path for path, module in model.named_modules()}
+    return {paths[id(block)]: block for block in getattr(model, "layers", ()) if id(block) in paths}

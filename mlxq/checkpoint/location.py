@@ -1,0 +1,135 @@
+"""Where a model's files are: a folder, or a Hub repo in the local cache."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from mlxq.checkpoint.tensors import INDEX, Entry, choose_shards, merge_headers, read_header
+from mlxq.errors import MlxqError
+from mlxq.progress import notice
+
+SIDE_FILES = (
+    *("*token*.json", "*.model", "*.model.v*", "*.tiktoken", "vocab.*", "merges.txt", "tekken.json"),
+    *("tokenizer*", "*.jinja", "chat_template*", "generation_config.json", "*processor*.json", "*.py"),
+    *("*licen[cs]e*", "notice*", "copying*", "use_policy*"),
+)
+"""Lower-case patterns of the files that go with a model wherever its weights go."""
+
+TEMPLATE_FOLDER = "additional_chat_templates"
+
+
+def is_side_file(name: str) -> bool:
+    """Whether a path within a model folder is a tokenizer, template, processor, code or licence file."""
+    name = name.removeprefix(f"{TEMPLATE_FOLDER}/").lower()
+    return "/" not in name and not name.startswith(".") and any(fnmatch(name, p) for p in SIDE_FILES)
+
+
+def side_files(folder: Path) -> list[str]:
+    paths = [*folder.iterdir(), *folder.glob(f"{TEMPLATE_FOLDER}/*")]
+    return sorted(name for p in paths if p.is_file() and is_side_file(name := str(p.relative_to(folder))))
+
+
+@dataclass(frozen=True)
+class Location:
+    """A model whose small files are on disk. A Hub model's weights come with `fetch`."""
+
+    folder: Path
+    files: tuple[str, ...]
+    repo: str | None = None
+    revision: str | None = None
+    """The commit, for a Hub model."""
+
+    @property
+    def name(self) -> str:
+        """A name that is safe to write into a file: never a local path."""
+        return self.repo or self.folder.resolve().name
+
+    def fetch(self, names: list[str]) -> None:
+        """Download those of the named files that the cache lacks."""
+        if self.repo and (missing := [name for name in names if not (self.folder / name).exists()]):
+            with _hub_errors(self.repo):
+                hub.snapshot_download(self.repo, revision=self.revision, allow_patterns=missing)
+
+    def entries(self) -> dict[str, tuple[str, Entry]]:
+        """The shard and entry of every tensor, from headers alone."""
+        shards, strays = choose_shards(self.folder, self.files)
+        if strays:
+            notice(f"Ignoring {', '.join(strays)}: not part of the checkpoint of {self.name}.")
+        return merge_headers(self.folder, {name: self._header(name) for name in shards})
+
+    def _header(self, name: str) -> dict[str, Entry]:
+        if not self.repo or (self.folder / name).exists():
+            return read_header(self.folder / name)
+        with _hub_errors(self.repo):
+            header = hub.parse_safetensors_file_metadata(self.repo, name, revision=self.revision)
+        return {name: Entry(t.dtype, tuple(t.shape)) for name, t in header.tensors.items()}
+
+
+@contextmanager
+def _hub_errors(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except hub_errors.GatedRepoError as error:
+        raise MlxqError(f"{repo} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise MlxqError(f"{repo} has no such revision. Check --revision.") from error
+    except hub_errors.RepositoryNotFoundError as error:
+        raise MlxqError(
+            f"{repo} is neither a folder nor a Hub repo that you can read. "
+            "Check the name; for a private repo run `hf auth login`."
+        ) from error
+    except hub_errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        raise MlxqError(
+            f"{repo} is not a folder, and the Hub answered {status} for it. "
+            + ("Try again later." if status >= 429 else "Check the name, and your access with `hf auth login`.")
+        ) from error
+    except Exception as error:  # the HTTP client's own errors share no base class with the Hub's
+        raise MlxqError(
+            f"Cannot download {repo}: {str(error).partition(chr(10))[0] or type(error).__name__}. "
+            "Check the network and free disk, or give a local folder."
+        ) from error
+
+
+def _cached(repo: str, revision: str | None) -> Location | None:
+    for name in ("config.json", INDEX, "model.safetensors"):
+        if isinstance(path := hub.try_to_load_from_cache(repo, name, revision=revision), str):
+            folder = Path(path).parent
+            return Location(folder, tuple(sorted(os.listdir(folder))), repo, folder.name)
+    return None
+
+
+def locate(model: str | os.PathLike[str], revision: str | None = None) -> Location:
+    """Find a folder, or download everything of a Hub model but its weights."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        if revision:
+            raise MlxqError(f"{model} is a folder, so it has no revision {revision}. Leave --revision out.")
+        return Location(path, tuple(sorted(os.listdir(path))))
+    if path.exists():
+        raise MlxqError(f"{model} is a file. Give the folder that holds the model.")
+    repo = os.fspath(model)
+    try:
+        hub.utils.validate_repo_id(repo)
+    except hub_errors.HFValidationError as error:
+        raise MlxqError(f"There is no folder {model}, and it is not a Hub id such as org/name.") from error
+    try:
+        with _hub_errors(repo):
+            info = hub.model_info(repo, revision=revision)
+    except MlxqError as error:
+        refused = isinstance(error.__cause__, hub_errors.HfHubHTTPError)
+        if refused or not (cached := _cached(repo, revision)):
+            raise
+        notice(f"The Hub cannot be reached, so the cached copy of {repo} is used.")
+        return cached
+    files = tuple(sorted(sibling.rfilename for sibling in info.siblings or ()))
+    small = [f for f in files if is_side_file(f) or f == "README.md" or ("/" not in f and f.endswith(".json"))]
+    with _hub_errors(repo), hub.utils.disable_progress_bars():
+        folder = Path(str(hub.snapshot_download(repo, revision=revision, allow_patterns=small)))
+    return Location(folder, tuple(f for f in files if "/" not in f), repo, folder.name)

@@ -1,0 +1,78 @@
+"""mlxq-report.json: how a folder was made. docs/format.md describes every field."""
+
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict, cast
+
+from mlxq.checkpoint.tensors import read_json
+from mlxq.errors import MlxqError
+
+REPORT = "mlxq-report.json"
+RECIPE = "mlxq-recipe.json"
+FORMAT_VERSION = 1
+
+
+class ModuleReport(TypedDict):
+    bits: int
+    group_size: int
+    mode: str
+    shape: list[int]
+    role: str | None
+    bytes: int
+    solver: str
+    """`exact`, `carried`, `rtn`, `calibrated` or `tuned`."""
+    lossless: bool
+    error: float
+    """The squared error of the weight over its squared norm."""
+    output_error: NotRequired[float]
+    """The calibration objective over plain rounding's: at most 1."""
+    gain: NotRequired[float]
+    """How much of the source's output the quantized module passes on: 1 is all."""
+
+
+class SourceReport(TypedDict):
+    name: str
+    """The Hub id, or the last part of the folder's path."""
+    repo: str | None
+    revision: str | None
+    digest: str
+
+
+class Report(TypedDict):
+    format_version: int
+    source: SourceReport
+    method: str
+    calibration: dict[str, Any] | None
+    """`text`, `tokens` and `sha256`, as in a recipe's `$calibration`."""
+    versions: dict[str, str]
+    inputs: str
+    """A hash of everything that decides the folder's bytes."""
+    parameters: int
+    bytes: int
+    bits_per_weight: float
+    modules: dict[str, ModuleReport]
+    kept: dict[str, dict[str, Any]]
+    """`shape`, `role` and `bytes` of each quantizable module that stayed as it was."""
+    fallbacks: dict[str, str]
+    """By module path, why it did not get the method that was asked for."""
+    transforms: list[str]
+    rewritten: list[str]
+    """Unquantized tensors that a transform changed."""
+    notes: list[str]
+    dropped: dict[str, str]
+    """By source tensor, why the folder does not hold it."""
+    files: dict[str, str]
+    """SHA-256 of each file but the report, the card and saved evaluations."""
+
+
+def read_report(folder: Path) -> Report:
+    if not (folder / REPORT).exists():
+        raise MlxqError(f"{folder} has no {REPORT}, so `mlxq quantize` did not write it. Check the path.")
+    report = read_json(folder / REPORT)
+    version = report.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise MlxqError(f"{folder / REPORT} has format version {version}. Upgrade mlxq to read it.")
+    missing = sorted(Report.__required_keys__ - set(report))
+    missing += [key for key in ("source", "modules", "files", "dropped") if not isinstance(report.get(key), dict)]
+    if missing:
+        raise MlxqError(f"{folder / REPORT} is damaged: it lacks {missing[0]}. Quantize or download it again.")
+    return cast(Report, report)

@@ -1,0 +1,131 @@
+"""Safetensors shards written tensor by tensor, in any order, across any number of runs.
+
+Every shape is known from the plan, so each tensor has its place before the work begins. A journal lists
+the finished steps with a checksum of each tensor; a later run keeps the steps whose bytes still match.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxq.checkpoint.tensors import DTYPES, INDEX, Entry, entry_of
+
+SHARD_BYTES = 5 << 30
+
+
+def raw_bytes(array: mx.array) -> memoryview:
+    return np.asarray(mx.contiguous(array).reshape(-1).view(mx.uint8)).data
+
+
+def _split(entries: Mapping[str, Entry]) -> dict[str, list[str]]:
+    groups: list[list[str]] = []
+    size = 0
+    for name, entry in entries.items():
+        if not groups or size + entry.nbytes > SHARD_BYTES:
+            groups.append([])
+            size = 0
+        groups[-1].append(name)
+        size += entry.nbytes
+    if len(groups) == 1:
+        return {"model.safetensors": groups[0]}
+    return {f"model-{i:05d}-of-{len(groups):05d}.safetensors": g for i, g in enumerate(groups, 1)}
+
+
+class ShardWriter:
+    """Writes `entries` into `folder`, under names that no loader reads until `finish`."""
+
+    def __init__(self, folder: Path, journal: Path, entries: Mapping[str, Entry]) -> None:
+        self._folder, self._journal, self.entries = folder, journal, entries
+        self._places: dict[str, tuple[str, int]] = {}
+        self._pending: dict[str, int] = {}
+        self._written: set[str] = set()
+        self.steps: list[dict[str, Any]] = []
+        """What was given to `commit` for each finished step, in this run or an earlier one."""
+        for shard, names in _split(entries).items():
+            self._lay_out(shard, names)
+        self._recover()
+
+    def _part(self, shard: str) -> Path:
+        return self._folder / f"{shard}.part"
+
+    def _lay_out(self, shard: str, names: list[str]) -> None:
+        header: dict[str, Any] = {"__metadata__": {"format": "mlx"}}
+        end = 0
+        # Widest items first keeps every tensor aligned.
+        for name in sorted(names, key=lambda name: -DTYPES[self.entries[name].dtype].size):
+            entry = self.entries[name]
+            header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end + entry.nbytes]}
+            end += entry.nbytes
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        self._places |= {name: (shard, 8 + len(text) + header[name]["data_offsets"][0]) for name in names}
+        if (self._folder / shard).exists():
+            (self._folder / shard).rename(self._part(shard))
+        self._part(shard).touch()
+        with self._part(shard).open("r+b") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(8 + len(text) + end)
+
+    def _recover(self) -> None:
+        kept = 0
+        self._journal.touch()
+        for line in self._journal.read_bytes().splitlines(keepends=True):
+            try:
+                record = json.loads(line)
+            except ValueError:
+                break
+            checks = record["checks"].items()
+            if not line.endswith(b"\n") or any(zlib.crc32(self._bytes(name)) != crc for name, crc in checks):
+                break
+            self.steps.append(record["step"])
+            self._written.update(record["checks"])
+            kept += len(line)
+        os.truncate(self._journal, kept)
+
+    def _bytes(self, name: str) -> bytes:
+        shard, offset = self._places[name]
+        with self._part(shard).open("rb") as file:
+            file.seek(offset)
+            return file.read(self.entries[name].nbytes)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._written
+
+    def write(self, name: str, array: mx.array) -> None:
+        assert entry_of(array) == self.entries[name], (name, entry_of(array), self.entries[name])
+        shard, offset = self._places[name]
+        data = raw_bytes(array)
+        with self._part(shard).open("r+b") as file:
+            file.seek(offset)
+            file.write(data)
+        self._pending[name] = zlib.crc32(data)
+        self._written.add(name)
+
+    def load(self) -> dict[str, mx.array]:
+        """The tensors written so far, lazily."""
+        tensors: dict[str, Any] = {}
+        for shard in {shard for shard, _ in self._places.values()}:
+            tensors.update(mx.load(str(self._part(shard)), format="safetensors"))  # type: ignore[arg-type]
+        return {name: tensors[name] for name in self._written}
+
+    def commit(self, step: dict[str, Any]) -> None:
+        """Mark the tensors written since the last commit as finished."""
+        with self._journal.open("a") as file:
+            file.write(json.dumps({"step": step, "checks": self._pending}) + "\n")
+        self.steps.append(step)
+        self._pending = {}
+
+    def finish(self, parameters: int) -> None:
+        """Write the index, and give the shards their real names."""
+        assert self._written == set(self.entries), set(self.entries) - self._written
+        files = {name: self._places[name][0] for name in sorted(self._places)}
+        totals = {"total_size": sum(e.nbytes for e in self.entries.values()), "total_parameters": parameters}
+        (self._folder / INDEX).write_text(json.dumps({"metadata": totals, "weight_map": files}, indent=4))
+        for shard in sorted(set(files.values())):
+            self._part(shard).rename(self._folder / shard)

@@ -1,0 +1,138 @@
+"""A model's `Layout`: its quantizable modules, their roles, and those that must stay as they are."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from mlxq.checkpoint.architecture import blocks_of, summary
+from mlxq.checkpoint.source import Source
+from mlxq.errors import MlxqError
+from mlxq.grid import Grid
+from mlxq.layout import Layout, ModuleInfo, TensorInfo
+
+_ROLE_NAMES = (
+    ("shared_experts", r"(^|\.)shared?_(experts?|mlp)\b"),
+    ("experts", r"(^|\.)experts\.\d+\."),
+    ("attention", r"attn|attention"),
+    ("mlp", r"mlp|ffn|feed_?forward|moe|(^|\.)(up|down|gate)_proj$"),
+    ("attention", r"mixer|mamba|conv|temporal"),
+)
+"""Tried in order on a path within its block. `attention` covers whatever mixes tokens."""
+
+
+def quantizable(model: nn.Module) -> dict[str, nn.Module]:
+    leaves = tree_flatten(model.leaf_modules(), is_leaf=nn.Module.is_module)
+    return {path: module for path, module in leaves if hasattr(module, "to_quantized") and "weight" in module}
+
+
+def is_expert_stack(module: nn.Module) -> bool:
+    return "weight" in module and module.weight.ndim == 3 and hasattr(module, "num_experts")
+
+
+def quantize_modules(model: nn.Module, grids: Mapping[str, Grid]) -> None:
+    """Turn the named modules into their quantized kinds, lazily."""
+    nn.quantize(model, class_predicate=lambda path, _: path in grids and grids[path].entry())
+
+
+def _is_router(name: str, shape: tuple[int, ...], expert_counts: set[int]) -> bool:
+    if re.search(r"(^|[._])router\b|expert_gate\b", name):
+        return True
+    return len(shape) == 2 and shape[0] in expert_counts and bool(re.search(r"(^|\.)gate(\.|$)", name))
+
+
+def _block_roles(block: nn.Module) -> dict[str, str | None]:
+    """The role of each matrix of a block, by parameter name."""
+    modules = quantizable(block)
+    stacks = {f"{path}.weight": m.weight.shape[0] for path, m in modules.items() if is_expert_stack(m)}
+    listed = {match[1] for path in modules if (match := re.search(r"experts\.(\d+)\.", path))}
+    counts = {*stacks.values(), len(listed)}
+    roles: dict[str, str | None] = {}
+    for name, array in tree_flatten(block.parameters()):
+        path = name.removesuffix(".weight")
+        if name in stacks:
+            roles[name] = "experts"
+        elif array.ndim == 2 and _is_router(path, array.shape, counts):
+            roles[name] = "router"
+        elif path in modules:
+            roles[name] = next((role for role, names in _ROLE_NAMES if re.search(names, path)), None)
+    return roles
+
+
+def _failure(source: Source, grids: Mapping[str, Grid]) -> str | None:
+    """Why a model with these modules quantized would not load or run. Shapes fail without any arithmetic."""
+    model = source.load(shapes_only=True)
+    try:
+        quantize_modules(model, grids)
+        stored = dict(tree_flatten(model.parameters()))
+        if hasattr(model, "sanitize"):
+            loaded = source.build(source.config).sanitize(dict(stored))
+            if any(loaded.get(f"{path}.weight") is not stored[f"{path}.weight"] for path in grids):
+                return "mlx-lm rewrites its weight on every load"
+        model(mx.zeros((1, 2), mx.int32))
+    except Exception as error:
+        return f"mlx-lm cannot run it quantized ({summary(error, 120)})"
+    return None
+
+
+def _obstacles(source: Source, modules: Mapping[str, nn.Module]) -> dict[str, str]:
+    grids = {path: Grid(4, 32) for path, module in modules.items() if module.weight.shape[-1] % 32 == 0}
+    if not _failure(source, grids):
+        return {}
+    if reason := _failure(source, {}):
+        raise MlxqError(f"{source.location.name} does not run even unquantized: {reason}. Check config.json.")
+    kinds: dict[str, dict[str, Grid]] = defaultdict(dict)
+    for path, grid in grids.items():
+        kinds[re.sub(r"\d+", "N", path)][path] = grid
+    return {path: reason for kind in kinds.values() if (reason := _failure(source, kind)) for path in kind}
+
+
+def survey(source: Source) -> Layout:
+    """Read the layout from headers and the architecture, with no weights."""
+    model = source.load(shapes_only=True)
+    modules = quantizable(model)
+    for path, module in modules.items():
+        if not mx.issubdtype(module.weight.dtype, mx.floating):
+            raise MlxqError(
+                f"{path} holds {module.weight.dtype}, though the config names no quantization that mlxq reads. "
+                "Give the model's 16-bit original."
+            )
+    roles = {
+        f"{prefix}.{name}": role
+        for prefix, block in blocks_of(model).items()
+        for name, role in _block_roles(block).items()
+    }
+    embeddings = [path for path, module in modules.items() if hasattr(module, "as_linear")]
+    vocabulary = max((modules[path].weight.shape[0] for path in embeddings), default=0)
+    heads = [
+        path
+        for path, module in modules.items()
+        if path not in embeddings
+        and f"{path}.weight" not in roles
+        and (module.weight.shape[0] == vocabulary or re.search(r"lm_head|embed_out$|(^|\.)output$", path))
+    ]
+    tied = None if heads else next((p for p in embeddings if modules[p].weight.shape[0] == vocabulary), None)
+    roles |= {f"{path}.weight": "embedding" for path in embeddings} | {f"{p}.weight": "head" for p in heads}
+    obstacles, stored = _obstacles(source, modules), source.stored_grids
+    infos = [
+        ModuleInfo(
+            path,
+            tuple(module.weight.shape),
+            module.weight.itemsize,
+            roles.get(f"{path}.weight"),
+            path == tied,
+            stored.get(path),
+            obstacles.get(path),
+        )
+        for path, module in modules.items()
+    ]
+    taken = {f"{path}.weight" for path in modules}
+    others = [
+        TensorInfo(name, array.size, array.nbytes, roles.get(name))
+        for name, array in tree_flatten(model.parameters())
+        if name not in taken
+    ]
+    return Layout(tuple(infos), tuple(others))

@@ -1,0 +1,145 @@
+"""The hidden folder in which a run works, and the step that turns its result into the output."""
+
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlxq.checkpoint.location import TEMPLATE_FOLDER, is_side_file
+from mlxq.errors import MlxqError
+from mlxq.progress import notice
+
+
+def is_model_file(name: str) -> bool:
+    known = {"config.json", "README.md", ".gitattributes", ".DS_Store", "__pycache__", TEMPLATE_FOLDER}
+    weights = name.startswith("model") and name.endswith((".safetensors", ".safetensors.index.json"))
+    return name in known or weights or name.startswith("mlxq-") or is_side_file(name)
+
+
+def check_replaceable(
+    output: Path, source: Path, force: bool, belongs: Callable[[str], bool] = is_model_file
+) -> None:
+    """Stop unless `output` is free, or is a model that the user has asked to replace."""
+    if output.resolve() in (source.resolve(), *source.resolve().parents):
+        raise MlxqError(f"The output {output} holds the source. Choose another folder with -o.")
+    if not output.exists():
+        return
+    if not output.is_dir():
+        raise MlxqError(f"The output {output} is a file. Choose a folder with -o.")
+    if output.is_mount() or output.resolve() == Path.cwd():
+        raise MlxqError(f"{output} is a mount point or the working folder. Name a folder inside it with -o.")
+    names = sorted(set(os.listdir(output)) - {".DS_Store"})
+    has_weights = any(name.endswith((".safetensors", ".quant", ".bin")) for name in names)
+    if foreign := [name for name in names if not (has_weights and belongs(name))]:
+        raise MlxqError(
+            f"{output} holds files that are not a model's ({', '.join(foreign[:3])}), so it is never replaced. "
+            "Move them, or choose another folder with -o."
+        )
+    if names and not force:
+        raise MlxqError(f"{output} already holds a model. Pass --force to replace it, or choose another -o.")
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_bytes(data)
+    sync(draft)
+    draft.replace(path)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """`root` lies beside `output`, so that a rename moves the finished folder into place."""
+
+    output: Path
+    root: Path
+
+    @property
+    def staged(self) -> Path:
+        """The output in the making."""
+        return self.root / "model"
+
+    def claim(self, key: str) -> None:
+        """Keep earlier work only if it was made from the inputs that `key` stands for."""
+        stamp = self.root / "inputs"
+        if not (stamp.exists() and stamp.read_text() == key):
+            if stamp.exists():
+                notice(f"Starting afresh: the unfinished run for {self.output} had other inputs.")
+            self.clear()
+            write_atomically(stamp, key.encode())
+        self.staged.mkdir(exist_ok=True)
+
+    def clear(self) -> None:
+        (self.root / "inputs").unlink(missing_ok=True)
+        for path in list(self.root.iterdir()):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def require_space(self, total: int) -> None:
+        """Stop unless the disk has room for the workspace to grow to `total` bytes."""
+        used = sum(path.stat().st_blocks * 512 for path in self.root.rglob("*"))
+        free = shutil.disk_usage(self.root).free
+        if free < total - used:
+            raise MlxqError(
+                f"{self.output} needs {(total - used) / 1e6:,.0f} MB more, and its disk has {free / 1e6:,.0f} MB "
+                "free. Make room, or choose another disk with -o."
+            )
+
+    def install(self) -> None:
+        """Move the staged folder into place. Until then an earlier output stays whole."""
+        for path in [*self.staged.rglob("*"), self.staged]:
+            sync(path)
+        if self.output.exists():
+            self.output.rename(self.root / "replaced")
+        self.staged.rename(self.output)
+        sync(self.output.parent)
+        self.clear()
+
+
+def _lock(root: Path, output: Path) -> int:
+    while True:
+        root.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(root, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise MlxqError(f"Another run is writing {output}. Wait for it, or choose another -o.") from None
+        # The run before us may have removed the folder between our open and our lock.
+        if root.exists() and os.path.samestat(os.fstat(descriptor), root.stat()):
+            return descriptor
+        os.close(descriptor)
+
+
+@contextmanager
+def workspace(output: Path) -> Iterator[Workspace]:
+    """Lock the workspace of `output`. It is removed on exit only when it holds no work."""
+    output = output.resolve()
+    root = output.with_name(f".{output.name}.mlxq-partial")
+    try:
+        descriptor = _lock(root, output)
+        try:
+            # A kill between the two renames of `install` leaves the earlier output here.
+            if (root / "replaced").exists() and not output.exists():
+                (root / "replaced").rename(output)
+            yield Workspace(output, root)
+        finally:
+            if not any(root.iterdir()):
+                root.rmdir()
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise MlxqError(
+                f"The disk filled up while writing {output}. Make room and run the same command to go on."
+            ) from error
+        raise MlxqError(f"Cannot write {output}: {error}. Mend that and run the same command.") from error

@@ -1,0 +1,31 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import click
+
+Command = Callable[..., Any]
+
+revision = click.option("--revision", metavar="REV", help="Branch, tag or commit of a Hub model.")
+trust_remote_code = click.option(
+    "--trust-remote-code", is_flag=True, help="Run code that comes with the model."
+)
+
+
+def model(default: str | None = None) -> Callable[[Command], Command]:
+    """MODEL as an argument or as --model, passed on as `model`."""
+
+    def decorate(command: Command) -> Command:
+        @click.argument("model", required=False)
+        @click.option("--model", "named", metavar="MODEL", help="The same as the argument MODEL.")
+        @wraps(command)
+        def merged(model: str | None, named: str | None, **options: Any) -> Any:
+            if model and named and model != named:
+                raise click.UsageError(f"Two models were given, {model} and {named}. Give one.")
+            return command(model=model or named or default, **options)
+
+        return merged
+
+    return decorate
