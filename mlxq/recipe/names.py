@@ -1,0 +1,180 @@
+"""Find the modules that a key names, under their own paths or under other names of the same weights.
+
+Keys and paths are both rewritten, one step at a time, towards the commonest Hugging Face spelling. The first
+step at which they meet is the answer, so a real path is never shadowed by another module's alias.
+"""
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from mlxq.layout import Layout
+from mlxq.recipe import pattern
+
+HEAD = "the tied head"
+
+_ROOT = re.compile(r"^(?:(?:model|language_model|text_model|transformer|backbone|gpt_neox)\.)*")
+_EXPERT = re.compile(r"(?<![a-z_])experts\.([0-9]{1,9}|N|\*|\[[^\]]*\])\.")
+_STACK = re.compile(r"\b(?:experts\.)?switch_(?:mlp|glu)\b")
+_SYNONYMS = [
+    (re.compile(spellings), usual)
+    for spellings, usual in (
+        (r"\b(?:word_embeddings|tok_embeddings|wte|embed_in)$", "embed_tokens"),
+        (r"^model\.embeddings?(?:\.embed_tokens)?$", "model.embed_tokens"),
+        (r"^model\.(?:output|output_layer|embed_out|head)$", "model.lm_head"),
+        (r"^model\.(?:h|blocks)\.", "model.layers."),
+        (r"(?<=\.)(?:attn|attention|self_attention)(?=\.)", "self_attn"),
+        (r"(?<=\.)(?:block_sparse_moe|feed_forward|ffn)(?=\.)", "mlp"),
+        (r"(?<=\.)shared_expert(?=\.)", "shared_experts"),
+        (r"mlp\.router(?:\.layer|\.proj)?$", "mlp.gate"),
+        (r"mlp\.input_linear$", "mlp.experts.gate_up_proj"),
+        (r"mlp\.output_linear$", "mlp.experts.down_proj"),
+        (r"\bw1$", "gate_proj"),
+        (r"\bw2$", "down_proj"),
+        (r"\bw3$", "up_proj"),
+        (r"\bw([qkvo])$", r"\1_proj"),
+        (r"self_attn\.(?:out_proj|dense|c_proj)$", "self_attn.o_proj"),
+        (r"\b(?:query_key_value|c_attn|[Ww]qkv|W_pack|qkv)$", "qkv_proj"),
+        (r"\bup_gate_proj$", "gate_up_proj"),
+    )
+]
+_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "kv_b_proj": ("embed_q", "unembed_out"),
+}
+
+
+def _rooted(name: str) -> str:
+    return name if name.startswith("*") else _ROOT.sub("model.", name, count=1)
+
+
+def _stacked(name: str) -> str:
+    return _STACK.sub("experts", _EXPERT.sub("experts.", name))
+
+
+def _usual(name: str) -> str:
+    for spellings, usual in _SYNONYMS:
+        name = spellings.sub(usual, name)
+    return name
+
+
+WEIGHT = "a trailing .weight"
+_STEPS: tuple[tuple[str, Callable[[str], str]], ...] = (
+    ("", str),
+    (WEIGHT, lambda name: name.removesuffix(".weight")),
+    ("the same path under another prefix", _rooted),
+    ("MLX stacks all experts in one module", _stacked),
+    ("another name for the same weights", _usual),
+    ("a fused module and its parts", str),
+)
+_FUSED_STEP = len(_STEPS) - 1
+
+
+class Hit(NamedTuple):
+    module: int
+    """The position in `Layout.modules`."""
+    part: str = ""
+    """The part of the module that the key named: `q_proj`, `expert 3`, `HEAD`, or "" for all of it."""
+
+
+class Found(NamedTuple):
+    hits: list[Hit]
+    others: list[str]
+    """Tensors that are never quantized, looked for only where no module was found."""
+    step: str = ""
+    """How the key was read, if not as written."""
+
+
+class _Index:
+    """The names of a layout's modules and other tensors at one step."""
+
+    def __init__(self, modules: list[tuple[str, Hit]], others: list[tuple[str, str]]) -> None:
+        self.modules: dict[str, list[Hit]] = defaultdict(list)
+        self.others: dict[str, list[str]] = defaultdict(list)
+        for name, hit in modules:
+            self.modules[name].append(hit)
+        for name, tensor in others:
+            self.others[name].append(tensor)
+        self.lengths = pattern.list_lengths([*self.modules, *self.others])
+
+
+class Names:
+    """Looks up keys that have no braces. Raises `TimeoutError` once `deadline` (monotonic) has passed."""
+
+    def __init__(self, layout: Layout, deadline: float) -> None:
+        self.layout, self.deadline = layout, deadline
+        self._indexes: list[_Index] = []
+
+    def find(self, key: str) -> Found:
+        others: list[str] = []
+        name = key
+        for step, (reason, rewrite) in enumerate(_STEPS):
+            name = rewrite(name)
+            index = self._index(step)
+            hits = [hit for found in self._select(name, index, False) for hit in index.modules[found]]
+            if hits and step and (expert := _EXPERT.search(key)):
+                hits = self._of_expert(hits, expert[1])
+            if hits:
+                return Found(hits, [], "tied embeddings" if hits[0].part == HEAD else reason)
+            others = others or [t for found in self._select(name, index, True) for t in index.others[found]]
+            if others and pattern.is_exact(key):
+                break
+        return Found([], others)
+
+    def _select(self, key: str, index: _Index, others: bool) -> list[str]:
+        names = index.others if others else index.modules
+        if key in names:
+            return [key]
+        if pattern.is_exact(key):
+            return []
+        if time.monotonic() > self.deadline:
+            raise TimeoutError
+        parts = pattern.tokens(key)
+        needed = max((part for part in parts if isinstance(part, str) and part != "*"), key=len, default="")
+        return [name for name in names if needed in name and pattern.matches(parts, name, index.lengths)]
+
+    def _of_expert(self, hits: list[Hit], selector: str) -> list[Hit]:
+        """Mark hits on stacks with the experts that were named, and drop those that lack them."""
+        selector = "N" if selector == "*" else selector
+        ranges = pattern.index_ranges(selector)
+        kept = []
+        for hit in hits:
+            shape = self.layout.modules[hit.module].shape
+            if len(shape) < 3:
+                kept.append(hit)
+            elif any(first < shape[0] for first, _ in ranges):
+                kept.append(Hit(hit.module, f"{hit.part} expert {selector}".strip()))
+        return kept
+
+    def _index(self, step: int) -> _Index:
+        """Built on demand: most recipes never get past the first step."""
+        if step < len(self._indexes):
+            return self._indexes[step]
+        if step == 0:
+            modules = [(module.path, Hit(at)) for at, module in enumerate(self.layout.modules)]
+            others = [(tensor.name, tensor.name) for tensor in self.layout.others]
+        else:
+            before, rewrite = self._indexes[-1], _STEPS[step][1]
+            modules = [(rewrite(name), hit) for name, hits in before.modules.items() for hit in hits]
+            others = [(rewrite(name), t) for name, tensors in before.others.items() for t in tensors]
+        if step == _FUSED_STEP:
+            modules = [alias for name, hit in modules for alias in self._parts(name, hit.module)]
+        self._indexes.append(_Index(modules, others))
+        return self._indexes[step]
+
+    def _parts(self, name: str, module: int) -> list[tuple[str, Hit]]:
+        parent, _, leaf = name.rpartition(".")
+        aliases = [(f"{parent}.{part}", Hit(module, part)) for part in _FUSED.get(leaf, ())]
+        aliases += [(f"{parent}.{whole}", Hit(module)) for whole, parts in _FUSED.items() if leaf in parts]
+        if self.layout.modules[module].tied:
+            aliases.append(("model.lm_head", Hit(module, HEAD)))
+        return aliases
+
+
+def checkpoint_names(path: str) -> list[str]:
+    """What a Hugging Face checkpoint may call the module at `path`, for regexes, which cannot be rewritten."""
+    names = [path, _rooted(path), _rooted(path).replace("model.", "model.language_model.", 1)]
+    return list(dict.fromkeys([*names, *(_STACK.sub("experts.0", name) for name in names)]))

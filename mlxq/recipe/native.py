@@ -1,0 +1,70 @@
+"""mlxq's own dialect: a flat object from keys to settings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mlxq.errors import MlxqError
+from mlxq.layout import ROLES
+from mlxq.recipe import values
+from mlxq.recipe.jsontext import place
+from mlxq.recipe.pattern import check_key
+from mlxq.recipe.rules import METHODS, TUNING, Recipe, Rule, read_settings, read_tuning
+
+FIELDS = ("bits", "group_size", "mode", "symmetric", "lossless", "optional")
+HEADER = ("$schema", "$description", "$model", "$revision", "$method", "$tuning", "$calibration")
+
+
+def read_native(data: Mapping[str, Any], name: str, source: str) -> Recipe:
+    header: dict[str, Any] = {}
+    rules = []
+    for key, value in data.items():
+        where = place(source, data, key)
+        if not key.startswith("$"):
+            rules.append(_rule(key, value, where))
+        elif key not in HEADER:
+            raise MlxqError(f"{where}: unknown key {key!r}. {values.suggest(key, HEADER)}")
+        elif value is not None and key != "$schema":
+            header[key[1:]] = _header_value(key, value, f"{where}: {key}")
+    if not rules:
+        raise MlxqError(f'{source} has no rules. Add one, such as "*": {{"bits": 4}}.')
+    return Recipe(name, tuple(sorted(rules, key=lambda rule: rule.key)), **header)
+
+
+def _rule(key: str, value: object, where: str) -> Rule:
+    if key in FIELDS:
+        raise MlxqError(
+            f'{where}: {key!r} is a setting, not a module. Put it in a rule: "*": {{"{key}": ...}}.'
+        )
+    if f"${key}" in HEADER and not isinstance(value, Mapping | int):
+        raise MlxqError(f"{where}: {key!r} is not a rule. Did you mean '${key}'?")
+    if key.startswith("@"):
+        values.choice(key, [f"@{role}" for role in ROLES], f"{where}: the role")
+    else:
+        check_key(key, where)
+    what = f"{where}: {key!r}"
+    if isinstance(value, bool | list) or value is None:
+        raise MlxqError(
+            f'{what} is {values.show(value)}. Give a number of bits (16 leaves it as it is) or {{"bits": 4}}.'
+        )
+    given = values.fields(value, what, FIELDS) if isinstance(value, Mapping) else {"bits": value}
+    optional = values.flag(given.get("optional", False), f"{what}: optional")
+    return Rule(key, read_settings(given, what), optional, place=where)
+
+
+def _header_value(key: str, value: object, what: str) -> Any:
+    if key == "$method":
+        return values.choice(value, METHODS, what)
+    if key == "$tuning":
+        return read_tuning(values.fields(value, what, TUNING), what)
+    if key != "$calibration":
+        return values.text(value, what) or None
+    given = values.fields(value, what, ("tokens", "text", "sha256"))
+    if "tokens" in given:
+        given["tokens"] = values.integer(given["tokens"], f"{what}: tokens")
+        if given["tokens"] < 1:
+            raise MlxqError(f"{what}: tokens is {given['tokens']}. Give a positive number.")
+    if "text" in given:
+        given["text"] = values.choice(given["text"], ("bundled", "self", "files"), f"{what}: text")
+    if "sha256" in given:
+        given["sha256"] = values.text(given["sha256"], f"{what}: sha256").lower()
+    return given

@@ -1,0 +1,209 @@
+"""A recipe and a model's shapes make a plan: the grid of every module, and the exact size."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mlxq.errors import MlxqError
+from mlxq.grid import AFFINE_BITS, AFFINE_GROUPS, FLOAT_MODES, Grid
+from mlxq.layout import Layout, ModuleInfo
+from mlxq.recipe.fold import name_paths
+from mlxq.recipe.match import Claim, match_rules
+from mlxq.recipe.names import HEAD
+from mlxq.recipe.pattern import is_exact
+from mlxq.recipe.rules import AS_IS, Recipe, Rule, Settings
+
+
+@dataclass(frozen=True)
+class Row:
+    module: ModuleInfo
+    grid: Grid | None
+    """None: unquantized."""
+    lossless: bool = False
+    rule: str | None = None
+    """The key that won."""
+    open_bits: bool = False
+    """Lossless with no `bits`: the weights will decide. Until then `grid` has the most."""
+    open_group: bool = False
+    """Lossless with no `group_size`. Until the weights decide, `grid` has the smallest."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.module.nbytes(self.grid)
+
+    @property
+    def outcome(self) -> tuple[Grid | None, bool, bool, bool]:
+        """What happens to the module, whichever rule asked for it."""
+        return self.grid, self.lossless, self.open_bits, self.open_group
+
+
+@dataclass(frozen=True)
+class Plan:
+    layout: Layout
+    rows: tuple[Row, ...]
+    """One for each module of `layout`, in its order."""
+    notes: tuple[str, ...] = ()
+    """Everything that was not taken as written, for the caller to show."""
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes of all tensors, quantized or not, without file headers."""
+        return sum(row.nbytes for row in self.rows) + sum(tensor.nbytes for tensor in self.layout.others)
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.nbytes / max(self.layout.size, 1)
+
+    @property
+    def settled(self) -> bool:
+        """Whether every grid is known without reading the weights."""
+        return not any(row.open_bits or row.open_group for row in self.rows)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "bytes": self.nbytes,
+            "weights": self.layout.size,
+            "bits_per_weight": self.bits_per_weight,
+            "settled": self.settled,
+            "other_bytes": sum(tensor.nbytes for tensor in self.layout.others),
+            "notes": list(self.notes),
+            "modules": [
+                {
+                    "path": row.module.path,
+                    "shape": list(row.module.shape),
+                    "role": row.module.role,
+                    **(row.grid.entry() if row.grid else {"group_size": None, "bits": AS_IS, "mode": None}),
+                    "symmetric": bool(row.grid and row.grid.symmetric),
+                    "lossless": row.lossless,
+                    "open": ["bits"] * row.open_bits + ["group_size"] * row.open_group,
+                    "rule": row.rule,
+                    "bytes": row.nbytes,
+                }
+                for row in self.rows
+            ],
+        }
+
+
+def make_plan(recipe: Recipe | None, layout: Layout) -> Plan:
+    """Give every module its grid. With no recipe, each keeps the one that it is stored on."""
+    if recipe is None and not any(module.stored for module in layout.modules):
+        raise MlxqError(
+            "The model is not quantized, so it needs a recipe. Give one, such as --recipe 4bit; "
+            "`mlxq recipes` lists the bundled ones."
+        )
+    claims, notes = match_rules(recipe, layout) if recipe else ([[] for _ in layout.modules], [])
+    rows = []
+    remarks: dict[str, list[str]] = defaultdict(list)
+    for module, rivals in zip(layout.modules, claims, strict=True):
+        row, said = _decide(module, rivals)
+        if recipe and not rivals and row.grid:
+            said.append("No rule names it, so it keeps the grid that it is stored on")
+        rows.append(row)
+        for remark in said:
+            remarks[remark].append(module.path)
+    paths = [module.path for module in layout.modules]
+    notes += [f"{remark}: {name_paths(named, paths)}." for remark, named in remarks.items()]
+    if not any(row.grid for row in rows):
+        notes.append("This plan quantizes nothing.")
+    return Plan(layout, tuple(rows), (*(recipe.notes if recipe else ()), *notes))
+
+
+def _decide(module: ModuleInfo, claims: list[Claim]) -> tuple[Row, list[str]]:
+    """The module's row, and remarks on it."""
+    if not claims:
+        if module.stored and module.obstacle:
+            return Row(module, None), [f"Left unquantized, since {module.obstacle.rstrip('.')}"]
+        return Row(module, module.stored), []
+
+    whole = [claim for claim in claims if not claim.part]
+    parts: dict[str, list[Claim]] = defaultdict(list)
+    for claim in claims:
+        if claim.part:
+            parts[claim.part].append(claim)
+    head = _winner(module, parts.pop(HEAD)) if HEAD in parts else None
+    # A fused module or an expert stack has one grid, so the winners of its parts must agree.
+    winners = [_winner(module, whole + named) for named in parts.values()]
+    rule = _agreed(module, winners, "name parts of") if winners else _winner(module, whole) if whole else None
+
+    if rule and head and rule.settings != head.settings:
+        lost, won = sorted((rule, head), key=lambda rival: _fineness(rival.settings))
+        row, said = _apply(module, won)
+        return row, [
+            *said,
+            f"Tied embeddings: {won.key!r} ({won.settings}) wins over {lost.key!r} ({lost.settings})",
+        ]
+    if head and not rule:
+        row, said = _apply(module, head)
+        return row, [*said, f"Tied embeddings: {head.key!r} sets the embedding too"]
+    assert rule
+    return _apply(module, rule)
+
+
+def _fineness(settings: Settings) -> tuple[int, bool, int, bool]:
+    return settings.bits or AS_IS - 1, settings.lossless, -(settings.group_size or 64), not settings.symmetric
+
+
+def _winner(module: ModuleInfo, claims: list[Claim]) -> Rule:
+    best = min(claim.rank for claim in claims)
+    return _agreed(
+        module, [claim.rule for claim in claims if claim.rank == best], "match equally many modules, such as"
+    )
+
+
+def _agreed(module: ModuleInfo, rules: list[Rule], relation: str) -> Rule:
+    first, *rest = sorted(rules, key=lambda rule: rule.key)
+    for other in rest:
+        if (
+            other.settings != first.settings
+            and _apply(module, other)[0].outcome != _apply(module, first)[0].outcome
+        ):
+            raise MlxqError(
+                f"{first.place}: {first.key!r} ({first.settings}) and {other.key!r} ({other.settings}) "
+                f"{relation} {module.path}, and disagree. Make them agree, or keep only one of them for it."
+            )
+    return first
+
+
+def _apply(module: ModuleInfo, rule: Rule) -> tuple[Row, list[str]]:
+    """What `rule` alone makes of `module`."""
+    settings, width, stored = rule.settings, module.shape[-1], module.stored
+    key = rule.key or "*"
+    if settings.bits == AS_IS:
+        return Row(module, None, rule=key), []
+
+    # Where the rule leaves room, stay on the stored grid, so that its codes can carry over.
+    if (
+        stored
+        and (settings.mode, settings.bits, settings.symmetric) == (None, stored.bits, False)
+        and settings.group_size in (None, stored.group_size)
+    ):
+        settings = replace(settings, mode=stored.mode)
+    mode = settings.mode or "affine"
+    sizes = (FLOAT_MODES[mode][1],) if mode in FLOAT_MODES else AFFINE_GROUPS
+    fitting = [size for size in sizes if width % size == 0]
+
+    obstacle = module.obstacle or ("" if fitting else f"its width {width} is not a multiple of {min(sizes)}")
+    if obstacle and rule.kind in ("key", "tensor") and is_exact(rule.key):
+        raise MlxqError(
+            f"{rule.place}: {module.path} cannot be quantized: {obstacle.rstrip('.')}. "
+            f"Remove the rule {rule.key!r}, or give it 16 bits."
+        )
+    if obstacle:
+        return Row(module, None, rule=key), [f"Left unquantized, since {obstacle.rstrip('.')}"]
+
+    group, open_group, said = settings.group_size, False, []
+    if group is None and stored and stored.group_size in fitting:
+        group = stored.group_size
+    elif group is None:
+        open_group = settings.lossless and len(fitting) > 1
+        group = 64 if 64 in fitting and not open_group else min(fitting)
+    elif group not in fitting and settings.group_may_shrink:
+        said.append(f"Groups of {max(fitting)}, since {group} does not divide the width {width}")
+        group = max(fitting)
+    elif group not in fitting:
+        raise MlxqError(
+            f"{rule.place}: the group_size {group} of {rule.key!r} does not divide the width {width} of "
+            f"{module.path}. Use {' or '.join(map(str, fitting))}, or leave group_size out."
+        )
+    grid = Grid(settings.bits or max(AFFINE_BITS), group, mode, settings.symmetric)
+    return Row(module, grid, settings.lossless, key, settings.bits is None, open_group), said

@@ -1,0 +1,44 @@
+"""Search a regex that came from a file, in bounded time and memory."""
+
+import math
+import re
+import time
+from collections.abc import Mapping
+from functools import lru_cache
+
+import regex
+
+from mlxq.errors import MlxqError
+from mlxq.recipe.names import checkpoint_names
+from mlxq.recipe.rules import Rule
+
+MAX_SEARCH_SECONDS = 1.0
+MAX_REPEATS = 10_000
+
+_names_of = lru_cache(maxsize=1 << 14)(checkpoint_names)
+
+
+def search_modules(rule: Rule, paths: Mapping[int, str], deadline: float) -> list[int]:
+    """The modules of `paths` in whose names the rule's key is found. Raises `TimeoutError` if it is slow."""
+    # Compiling has no timeout, and writes counted repeats out in full. Verbose mode could hide a count.
+    counts = re.findall(r"\{([0-9]+)", re.sub(r"\s", "", rule.key))
+    if math.prod(int(count) + 1 for count in counts) > MAX_REPEATS or re.search(r"\(\?\w*x", rule.key):
+        raise TimeoutError
+    try:
+        compiled = regex.compile(rule.key)
+    except (regex.error, RecursionError, ValueError) as error:
+        raise MlxqError(
+            f"{rule.place}: {rule.key!r} is neither a module's name nor a valid regex ({error}). Mend the key."
+        ) from None
+    # Most keys that get here are plain names from another model, and one of their words rules them out.
+    words = rule.key.split(".") if re.fullmatch(r"[\w.]+", rule.key) else []
+    needed = max(words, key=len, default="")
+    found = []
+    for at, path in paths.items():
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        if any(
+            needed in name and compiled.search(name, timeout=MAX_SEARCH_SECONDS) for name in _names_of(path)
+        ):
+            found.append(at)
+    return found

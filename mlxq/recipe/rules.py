@@ -1,0 +1,115 @@
+"""What every dialect is read into."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from mlxq.errors import MlxqError
+from mlxq.grid import AFFINE_BITS, AFFINE_GROUPS, FLOAT_MODES
+from mlxq.recipe import values
+
+AS_IS = 16
+"""The `bits` that leave a module unquantized."""
+MODES = ("affine", *FLOAT_MODES)
+METHODS = ("rtn", "calibrated", "tuned")
+TUNING = ("iters", "lr", "minmax_lr", "nsamples")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a rule asks for. None is a field that was left out."""
+
+    bits: int | None = None
+    group_size: int | None = None
+    mode: str | None = None
+    symmetric: bool = False
+    lossless: bool = False
+    group_may_shrink: bool = False
+    """The tool that wrote the rule pads rows to its group size, so any width must be served."""
+
+    def __str__(self) -> str:
+        if self.bits == AS_IS:
+            return "as is"
+        words = [
+            self.mode if self.mode in FLOAT_MODES else self.bits and f"{self.bits}-bit",
+            self.mode not in FLOAT_MODES and self.group_size and f"g{self.group_size}",
+            self.symmetric and "symmetric",
+            self.lossless and "lossless",
+        ]
+        return " ".join(word for word in words if word)
+
+
+@dataclass(frozen=True)
+class Rule:
+    key: str
+    settings: Settings
+    optional: bool = False
+    kind: Literal["key", "tensor", "scope", "regex"] = "key"
+    """`key`: a path, pattern or role. `tensor`: a name that may be one that MLX does not quantize.
+    `scope`: every linear layer under a prefix. `regex`: a module's name, or else a regex inside the scope."""
+    place: str = field(default="", compare=False)
+    """The file and line, for messages."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    """The file's base name or the bundled name, never a folder."""
+    rules: tuple[Rule, ...]
+    dialect: Literal["mlxq", "auto-round", "saliency", "mlx-config"] = "mlxq"
+    description: str | None = None
+    model: str | None = None
+    revision: str | None = None
+    method: str | None = None
+    tuning: dict[str, Any] = field(default_factory=dict)
+    calibration: dict[str, Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    """What was assumed in reading it. A plan's notes start with these."""
+
+
+def read_settings(given: Mapping[str, Any], what: str) -> Settings:
+    """Settings from fields under mlxq's names, checked against what MLX can store."""
+    bits, group = (
+        values.integer(given[name], f"{what}: {name}") if name in given else None
+        for name in ("bits", "group_size")
+    )
+    symmetric, lossless = (
+        values.flag(given.get(name, False), f"{what}: {name}") for name in ("symmetric", "lossless")
+    )
+    mode = values.choice(given["mode"], MODES, f"{what}: mode") if "mode" in given else None
+
+    if mode in FLOAT_MODES:
+        fixed_bits, fixed_group = FLOAT_MODES[mode]
+        if bits not in (None, fixed_bits) or group not in (None, fixed_group) or symmetric:
+            raise MlxqError(
+                f"{what}: {mode} is always {fixed_bits} bits in groups of {fixed_group}. "
+                "Leave out bits, group_size and symmetric, or use the affine mode."
+            )
+        return Settings(fixed_bits, fixed_group, mode, lossless=lossless)
+    if bits == AS_IS:
+        return Settings(AS_IS)
+    if bits is None and not lossless:
+        raise MlxqError(f'{what} has no bits. Add them, as in {{"bits": 4}}.')
+    if bits is not None and bits not in AFFINE_BITS:
+        raise MlxqError(
+            f"{what}: MLX has no {bits}-bit format. "
+            f"Choose from {', '.join(map(str, AFFINE_BITS))}, or {AS_IS} to leave the module as it is."
+        )
+    if group is not None and group not in AFFINE_GROUPS:
+        raise MlxqError(
+            f"{what}: MLX has no affine group_size of {group}. "
+            f"Choose from {', '.join(map(str, AFFINE_GROUPS))}."
+        )
+    return Settings(bits, group, mode, symmetric, lossless)
+
+
+def read_tuning(given: Mapping[str, Any], what: str) -> dict[str, Any]:
+    """Those of the `TUNING` settings that `given` has."""
+    tuning: dict[str, Any] = {}
+    for name in TUNING:
+        if name in given:
+            read = values.integer if name in ("iters", "nsamples") else values.number
+            tuning[name] = read(given[name], f"{what}: {name}")
+            if tuning[name] < (name == "nsamples"):
+                raise MlxqError(f"{what}: {name} is {tuning[name]}. Give a positive number.")
+    return tuning
