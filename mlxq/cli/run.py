@@ -1,0 +1,198 @@
+"""`generate`, `chat` and `serve`."""
+
+import json
+import select
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import mlxq
+from mlxq.cli import options
+from mlxq.cli.terminal import progress_bars
+from mlxq.progress import notice, silent
+from mlxq.runtime.settings import DEFAULT_MODEL, DEFAULTS, launch_rank
+
+if TYPE_CHECKING:
+    from mlxq.runtime.conversation import Conversation
+    from mlxq.runtime.decoding import Reply
+
+_DEFAULT_PROMPT = "Why is the sky blue?"
+_CHAT_HELP = "/reset forgets the conversation. Ctrl-C stops a reply. /exit or Ctrl-D leaves."
+
+_SETTINGS = {
+    "temp": (float, "Sampling temperature; 0 takes the likeliest token."),
+    "top_p": (float, "Sample from the likeliest tokens that add up to this probability."),
+    "top_k": (int, "Sample from this many tokens; 0 for all."),
+    "min_p": (float, "Leave out tokens below this share of the likeliest one's probability."),
+    "repetition_penalty": (float, "Above 1, discourages the last 20 tokens."),
+    "seed": (int, "Seed of the sampler."),
+    "kv_bits": (int, "Quantize the KV cache to this many bits."),
+    "kv_group_size": (int, "Group size of the quantized KV cache."),
+    "quantized_kv_start": (int, "Quantize the KV cache once it holds this many tokens."),
+    "max_kv_size": (int, "Keep only this many tokens in the KV cache."),
+    "prefill_step_size": (int, "Prompt tokens to read at a time."),
+}
+
+
+def _json_object(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text or "{}"), dict):
+            return value
+    raise click.BadParameter("""give a JSON object, such as '{"enable_thinking": false}'.""")
+
+
+def _running(max_tokens: int, without: tuple[str, ...] = ()) -> Callable[[options.Command], options.Command]:
+    """The options that all three commands take."""
+    decorators = [
+        options.model(DEFAULT_MODEL),
+        click.option("--max-tokens", "-m", default=max_tokens, help="The longest reply; -1 for no limit."),
+        *(
+            click.option(f"--{name.replace('_', '-')}", type=kind, default=DEFAULTS.get(name), help=text)
+            for name, (kind, text) in _SETTINGS.items()
+            if name not in without
+        ),
+        click.option(
+            "--chat-template-config",
+            metavar="JSON",
+            callback=_json_object,
+            help="Variables of the chat template.",
+        ),
+        options.revision,
+        options.trust_remote_code,
+    ]
+
+    def decorate(command: options.Command) -> options.Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+_system_prompt = click.option(
+    "--system-prompt", metavar="TEXT", help="The system message of the chat template."
+)
+
+
+def _write(text: str) -> None:
+    click.echo(text, nl=False)
+
+
+def _input_is_waiting() -> bool:
+    """A script may leave standard input open and never write to it, so only text that comes at once counts."""
+    if sys.stdin is None or sys.stdin.isatty() or launch_rank() is not None:
+        return False
+    try:
+        return bool(select.select([sys.stdin], [], [], 0.5)[0])
+    except (OSError, ValueError):  # not a real file
+        return True
+
+
+def _read_input() -> str:
+    data = sys.stdin.buffer.read()
+    try:
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").rstrip("\r\n")
+    except UnicodeDecodeError as error:
+        raise click.ClickException(
+            f"Standard input is not UTF-8 at byte {error.start}. Convert it."
+        ) from error
+
+
+def _prompt(given: str | None) -> str:
+    if given == "-" and launch_rank() is not None:
+        raise click.UsageError("mlx.launch never ends standard input. Give the text with --prompt.")
+    if given is not None:
+        return _read_input() if given == "-" else given
+    if _input_is_waiting() and (piped := _read_input()):
+        return piped
+    if not launch_rank():
+        notice(f"No --prompt was given, so asking: {_DEFAULT_PROMPT}")
+    return _DEFAULT_PROMPT
+
+
+def _figures(reply: "Reply") -> str:
+    cut = ", stopped by --max-tokens" if reply.finish_reason == "length" else ""
+    return (
+        f"Prompt: {reply.prompt_tokens} tokens, {reply.prompt_tokens_per_second:.1f} tokens/s. "
+        f"Reply: {len(reply.tokens)} tokens, {reply.tokens_per_second:.1f} tokens/s{cut}. "
+        f"Peak memory: {reply.peak_memory / 1e9:.2f} GB."
+    )
+
+
+@click.command("generate")
+@click.option("--prompt", "-p", metavar="TEXT", help="What to answer; - reads standard input.")
+@_system_prompt
+@click.option("--ignore-chat-template", is_flag=True, help="Continue the prompt as it is.")
+@_running(DEFAULTS["max_tokens"])
+@click.option("--pipeline", is_flag=True, help="Under mlx.launch, give each rank whole layers.")
+def generate_command(model: str, prompt: str | None, **settings: Any) -> None:
+    """Stream a reply from MODEL, a folder or Hub id (default: mlx_model)."""
+    prompt = _prompt(prompt)
+    if launch_rank():  # rank 0 speaks for all
+        mlxq.generate(model, prompt, progress=silent, **settings)
+        return
+    with progress_bars() as progress:
+        reply = mlxq.generate(model, prompt, on_text=_write, progress=progress, **settings)
+    click.echo()
+    click.echo(_figures(reply), err=True)
+
+
+def _next_message() -> str:
+    try:
+        return input(">>> " if sys.stdin.isatty() else "").strip()
+    except (EOFError, KeyboardInterrupt):
+        click.echo(err=True)
+        return "/exit"
+
+
+def _answer(conversation: "Conversation", message: str) -> None:
+    try:
+        reply = conversation.say(message, on_text=_write)
+    except KeyboardInterrupt:
+        click.echo()
+        notice("Stopped.")
+        return
+    click.echo()
+    if reply.finish_reason == "length":
+        notice("Stopped by --max-tokens.")
+
+
+@click.command("chat")
+@_system_prompt
+@_running(1024)
+def chat_command(model: str, **settings: Any) -> None:
+    """Talk with MODEL, a folder or Hub id (default: mlx_model)."""
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives input() line editing and arrow-key history)
+    with progress_bars() as progress:
+        conversation = mlxq.chat(model, progress=progress, **settings)
+    notice(_CHAT_HELP)
+    while (message := _next_message()) not in ("/exit", "/quit"):
+        if message == "/reset":
+            conversation.reset()
+        elif message == "/help":
+            notice(_CHAT_HELP)
+        elif message:
+            _answer(conversation, message)
+
+
+@click.command("serve")
+@click.option(
+    "--host", default="127.0.0.1", help="The address to listen on. The server has no authentication."
+)
+@click.option("--port", type=click.IntRange(0, 65535), default=8080, help="The port; 0 takes any free one.")
+@click.option("--allowed-origins", default="", metavar="A,B", help="Web pages that may read replies (CORS).")
+@_running(512, without=("seed", "repetition_penalty", "max_kv_size"))
+def serve_command(model: str, allowed_origins: str, **settings: Any) -> None:
+    """Serve MODEL (default: mlx_model) through mlx-lm's OpenAI-style API, until Ctrl-C."""
+    with suppress(KeyboardInterrupt), progress_bars() as progress:
+        mlxq.serve(
+            model,
+            allowed_origins=[origin.strip() for origin in allowed_origins.split(",") if origin.strip()],
+            on_ready=lambda url: click.echo(f"Serving {model} at {url}"),
+            progress=progress,
+            **settings,
+        )

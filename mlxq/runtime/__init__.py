@@ -1,0 +1,1 @@
+"""A loaded model at work: decoding, conversations, shards and the server."""

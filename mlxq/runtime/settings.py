@@ -1,0 +1,77 @@
+"""The options of decoding, under mlx-lm's names. Plain data, so that `--help` needs no MLX."""
+
+import math
+import os
+from typing import TypedDict
+
+from mlxq.errors import MlxqError
+
+DEFAULT_MODEL = "mlx_model"
+
+
+class Settings(TypedDict, total=False):
+    max_tokens: int
+    """The longest reply; -1 for no limit."""
+    temp: float
+    """0 always takes the likeliest token."""
+    top_p: float
+    top_k: int
+    min_p: float
+    repetition_penalty: float | None
+    seed: int | None
+    kv_bits: int | None
+    """Quantize the KV cache, once it holds `quantized_kv_start` tokens."""
+    kv_group_size: int
+    quantized_kv_start: int
+    max_kv_size: int | None
+    """Keep only this many tokens in the KV cache."""
+    prefill_step_size: int
+
+
+DEFAULTS = Settings(
+    max_tokens=256,
+    temp=0.0,
+    top_p=1.0,
+    top_k=0,
+    min_p=0.0,
+    repetition_penalty=None,
+    seed=None,
+    kv_bits=None,
+    kv_group_size=64,
+    quantized_kv_start=5000,
+    max_kv_size=None,
+    prefill_step_size=2048,
+)
+
+
+def completed(given: Settings) -> Settings:
+    """`given` with the defaults, checked before any model is loaded."""
+    if unknown := sorted(set(given) - set(DEFAULTS)):
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+    s: Settings = {**DEFAULTS, **given}
+    penalty, seed, window = s["repetition_penalty"], s["seed"], s["max_kv_size"]
+    for name, valid, expected in (
+        ("max_tokens", s["max_tokens"] > 0 or s["max_tokens"] == -1, "1 or more, or -1 for no limit"),
+        ("temp", 0 <= s["temp"] < math.inf, "0 or more"),
+        ("top_p", 0 <= s["top_p"] <= 1, "0 to 1"),
+        ("top_k", s["top_k"] >= 0, "0 or more"),
+        ("min_p", 0 <= s["min_p"] <= 1, "0 to 1"),
+        ("repetition_penalty", penalty is None or 0 < penalty < math.inf, "more than 0"),
+        ("seed", seed is None or 0 <= seed < 2**64, "0 to 2**64 - 1"),
+        ("kv_bits", s["kv_bits"] in (None, 2, 3, 4, 5, 6, 8), "2, 3, 4, 5, 6 or 8"),
+        ("kv_group_size", s["kv_group_size"] in (32, 64, 128), "32, 64 or 128"),
+        ("quantized_kv_start", s["quantized_kv_start"] >= 0, "0 or more"),
+        ("max_kv_size", window is None or window > 4, "5 or more, since the first 4 tokens always stay"),
+        ("prefill_step_size", s["prefill_step_size"] > 0, "1 or more"),
+    ):
+        if not valid:
+            raise MlxqError(f"--{name.replace('_', '-')} cannot be {s.get(name)}. Give {expected}.")
+    if window and s["kv_bits"]:
+        raise MlxqError("mlx-lm cannot quantize a KV cache of limited size. Give --kv-bits or --max-kv-size.")
+    return s
+
+
+def launch_rank() -> int | None:
+    """This process's rank, if `mlx.launch` started it."""
+    rank = os.environ.get("MLX_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK")
+    return int(rank) if rank else None

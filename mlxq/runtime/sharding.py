@@ -1,0 +1,87 @@
+"""One model across the ranks of `mlx.launch`, by mlx-lm's own `shard` and `pipeline`."""
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxq.checkpoint.architecture import Config, model_builder, summary
+from mlxq.checkpoint.location import Location
+from mlxq.errors import MlxqError
+from mlxq.progress import notice
+from mlxq.runtime.settings import launch_rank
+
+
+def launched_group() -> mx.distributed.Group | None:
+    if launch_rank() is None:
+        return None
+    try:
+        group = mx.distributed.init()
+    except RuntimeError as error:
+        raise MlxqError(f"The ranks cannot connect: {summary(error)} Check mlx.launch's hosts.") from error
+    return group if group.size() > 1 else None
+
+
+def _tensor_obstacle(
+    config: Config, model: nn.Module, trial: nn.Module, group: mx.distributed.Group
+) -> str | None:
+    """Why the layers cannot be cut across. `trial`, an unquantized twin, is cut to see where the cuts fall."""
+    ranks, text = group.size(), config.get("text_config") or config
+    if not hasattr(model, "shard"):
+        return "mlx-lm has no tensor split for its architecture"
+    # mlx-lm rounds the count of heads down without a word, and may then compute nonsense.
+    if (heads := text.get("num_attention_heads") or ranks) % ranks:
+        return f"its {heads} attention heads do not divide by {ranks}"
+    shared = text.get("num_key_value_heads") or heads
+    if shared % ranks and ranks % shared:
+        return f"its {shared} key-value heads do not divide by {ranks}"
+    try:
+        trial.shard(group)
+        trial(mx.zeros((1, 2), mx.int32))
+    except Exception as error:
+        return f"mlx-lm's tensor split does not fit its shapes ({summary(error, 160)})"
+    cut = dict(trial.named_modules())
+    for path, module in sorted(model.named_modules(), key=lambda item: item[0]):
+        if "scales" in module and path in cut and (width := cut[path].weight.shape[-1]) % module.group_size:
+            remedy = "quantize it with a group_size of 32" if width % 32 == 0 else "leave it at 16 bits"
+            return (
+                f"{path} would have {width} inputs on each, which breaks its groups of {module.group_size} "
+                f"({remedy})"
+            )
+    return None
+
+
+def _pipeline_obstacle(model: nn.Module, ranks: int) -> str | None:
+    if not hasattr(getattr(model, "model", None), "pipeline"):
+        return "mlx-lm has no pipeline for its architecture"
+    if (layers := len(model.model.layers)) < ranks:
+        return f"it has only {layers} layers"
+    return None
+
+
+def shard(
+    location: Location,
+    config: Config,
+    model: nn.Module,
+    group: mx.distributed.Group,
+    *,
+    pipeline: bool,
+    trust_remote_code: bool,
+) -> None:
+    """Leave in the lazy `model` only this rank's part: a slice of every layer, or else some whole layers."""
+    across = None
+    if not pipeline:
+        trial = model_builder(location.folder, config, trust_remote_code)(config)
+        if not (across := _tensor_obstacle(config, model, trial, group)):
+            model.shard(group)
+            return
+    if along := _pipeline_obstacle(model, group.size()):
+        raise MlxqError(
+            f"{location.name} cannot be split between {group.size()} ranks: "
+            + (
+                f"{across}, and {along}. Use another number of ranks, or one."
+                if across
+                else f"{along}. Leave out --pipeline."
+            )
+        )
+    if across and group.rank() == 0:
+        notice(f"Each rank takes whole layers of {location.name}, since {across}.")
+    model.model.pipeline(group)
