@@ -1,5 +1,7 @@
 """Recipes and plans. Plain data: nothing here imports mlx."""
 
+from mlxq.recipe.allocate import allocate, parse_size
+from mlxq.recipe.describe import describe_recipe
 from mlxq.recipe.fold import fold_groups, fold_indices, fold_paths, name_paths
 from mlxq.recipe.plan import Plan, Row, make_plan
 from mlxq.recipe.read import bundled_recipes, read_recipe
@@ -20,7 +22,9 @@ __all__ = [
     "Plan",
     "Recipe",
     "Row",
+    "allocate",
     "bundled_recipes",
+    "describe_recipe",
     "dump_recipe",
     "fold_groups",
     "fold_indices",
@@ -29,6 +33,7 @@ __all__ = [
     "folded_rows",
     "make_plan",
     "name_paths",
+    "parse_size",
     "read_recipe",
     "recipe_header",
     "resolved_recipe",

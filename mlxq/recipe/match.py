@@ -1,6 +1,7 @@
 """Which modules each rule claims, and what to say of the rules that claim none."""
 
 import difflib
+import math
 import time
 from collections import defaultdict
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from mlxq.recipe.regexes import search_modules
 from mlxq.recipe.rules import AS_IS, Recipe, Rule
 
 MAX_SECONDS = 30.0
-"""Processor-bound work on a real recipe takes under a second."""
+"""A real recipe is matched in well under a second."""
 
 
 class Claim(NamedTuple):
@@ -76,7 +77,7 @@ class _Matcher:
         else:
             raise MlxqError(
                 f"{rule.place}: {rule.key!r} names {name_paths(found.others)}, which MLX cannot quantize: "
-                "only linear layers, embeddings and expert stacks can be. Remove the rule, or give it 16 bits."
+                "it takes only linear layers, embeddings and experts. Remove the rule, or give it 16 bits."
             )
 
     def _only_star_ties(self, count: float) -> bool:
@@ -87,8 +88,9 @@ class _Matcher:
         modules = self.layout.modules
         if rule.kind == "scope":
             # With no prefix, the scope is every block: all that has an index in its path.
-            found = self._find_key(f"{rule.key}.*" if rule.key else "*.N.*", rule)
-            return Found([hit for hit in found.hits if modules[hit.module].role != "embedding"], [])
+            keys = pattern.alternatives(f"{rule.key}.*" if rule.key else "*.N.*")
+            hits = [hit for key in keys for hit in self._find_key(key, rule).hits]
+            return Found([hit for hit in hits if modules[hit.module].role != "embedding"], [])
         if rule.kind != "key":
             plain = pattern.is_exact(rule.key) and "[" not in rule.key
             return self._find_key(rule.key, rule) if plain else Found([], [])
@@ -133,10 +135,14 @@ class _Matcher:
                 f"{rule.place}: {rule.key!r} matches no module of this model.{more} {self._advice(rule.key)} "
                 f"Mend the key{optional}."
             )
-        if self.recipe.dialect != "mlxq" and not any(self.claims):
+        # An MLX config's top level fits any model, but its mix is in the entries.
+        entries = sum(rule.kind == "tensor" for rule in self.recipe.rules)
+        no_entry_fits = 0 < entries == len(self.unmatched)
+        if self.recipe.dialect != "mlxq" and (no_entry_fits or not any(self.claims)):
+            keys = [rule.key or "every block" for rule in self.unmatched or self.recipe.rules]
             raise MlxqError(
                 f"{self.recipe.name}: nothing in it applies to this model. It names "
-                f"{name_paths(rule.key for rule in self.recipe.rules)}, and the model has "
+                f"{name_paths(keys)}, and the model has "
                 f"{name_paths(self.paths, self.paths)}. Use a recipe that was written for this architecture."
             )
 
@@ -144,6 +150,7 @@ class _Matcher:
         if key.startswith("@"):
             roles = sorted({f"@{module.role}" for module in self.layout.modules if module.role})
             return f"Its roles are {', '.join(roles) or 'none'}."
+        self.names.deadline = math.inf
         if any(self.names.find(alternative).hits for alternative in pattern.alternatives(key)):
             return "A pattern that ends in * passes over routers: name them in full, or use @router."
         folded = {template(paths[0]): shown for shown, paths in fold_groups(self.paths).items()}
@@ -180,9 +187,8 @@ class _Matcher:
     def _unmatched_notes(self) -> list[str]:
         if self.recipe.dialect != "mlxq":
             keys = [rule.key for rule in self.unmatched]
-            return [
-                f"Passed over {len(keys)} of the keys, which this model lacks: {name_paths(keys)}."
-            ] * bool(keys)
+            note = f"Passed over {len(keys)} of the keys, which this model lacks: {name_paths(keys)}."
+            return [note] if keys else []
         # A rule that would have left its modules as they are is no loss.
         missed = {rule.key: rule for rule in self.unmatched if rule.settings.bits != AS_IS}
         notes = []

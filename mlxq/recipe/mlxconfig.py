@@ -1,6 +1,7 @@
 """The `quantization` block of an MLX config.json: repeat a published model's mix on another source."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from mlxq.grid import FLOAT_MODES
@@ -29,7 +30,8 @@ def read_mlx_config(data: Mapping[str, Any], name: str, source: str) -> Recipe:
     assert block is not None
     where = place(source, block, "bits")
     root = {field: block[field] for field in _FIELDS if block.get(field) is not None}
-    default = _settings(root, f"{where}: quantization")
+    # mlx-lm skips a width that the top-level group does not divide, so such a config is not at fault.
+    default = replace(_settings(root, f"{where}: quantization"), group_may_shrink=True)
     rules = [Rule("*", default, place=where)]
     for key, entry in block.items():
         if key in _FIELDS or entry is None:

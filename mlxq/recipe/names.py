@@ -109,6 +109,8 @@ class Names:
         self._indexes: list[_Index] = []
 
     def find(self, key: str) -> Found:
+        if time.monotonic() > self.deadline:
+            raise TimeoutError
         others: list[str] = []
         name = key
         for step, (reason, rewrite) in enumerate(_STEPS):
@@ -130,8 +132,6 @@ class Names:
             return [key]
         if pattern.is_exact(key):
             return []
-        if time.monotonic() > self.deadline:
-            raise TimeoutError
         parts = pattern.tokens(key)
         needed = max((part for part in parts if isinstance(part, str) and part != "*"), key=len, default="")
         return [name for name in names if needed in name and pattern.matches(parts, name, index.lengths)]
@@ -175,6 +175,6 @@ class Names:
 
 
 def checkpoint_names(path: str) -> list[str]:
-    """What a Hugging Face checkpoint may call the module at `path`, for regexes, which cannot be rewritten."""
+    """What a Hugging Face checkpoint may call a module. For regexes, which cannot be rewritten."""
     names = [path, _rooted(path), _rooted(path).replace("model.", "model.language_model.", 1)]
     return list(dict.fromkeys([*names, *(_STACK.sub("experts.0", name) for name in names)]))

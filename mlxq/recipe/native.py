@@ -7,9 +7,11 @@ from mlxq.errors import MlxqError
 from mlxq.layout import ROLES
 from mlxq.recipe import values
 from mlxq.recipe.jsontext import place
-from mlxq.recipe.pattern import check_key
+from mlxq.recipe.pattern import alternatives, check_key, is_exact
 from mlxq.recipe.rules import METHODS, TUNING, Recipe, Rule, read_settings, read_tuning
 
+MAX_PATTERNS = 20_000
+"""With braces multiplied out. Exact paths are cheap, and only the size of the file limits them."""
 FIELDS = ("bits", "group_size", "mode", "symmetric", "lossless", "optional")
 HEADER = ("$schema", "$description", "$model", "$revision", "$method", "$tuning", "$calibration")
 
@@ -17,10 +19,14 @@ HEADER = ("$schema", "$description", "$model", "$revision", "$method", "$tuning"
 def read_native(data: Mapping[str, Any], name: str, source: str) -> Recipe:
     header: dict[str, Any] = {}
     rules = []
+    patterns = 0
     for key, value in data.items():
         where = place(source, data, key)
         if not key.startswith("$"):
             rules.append(_rule(key, value, where))
+            patterns += 0 if is_exact(key) else len(alternatives(key))
+            if patterns > MAX_PATTERNS:
+                raise MlxqError(f"{where}: more than {MAX_PATTERNS:,} patterns. Use fewer, wider ones.")
         elif key not in HEADER:
             raise MlxqError(f"{where}: unknown key {key!r}. {values.suggest(key, HEADER)}")
         elif value is not None and key != "$schema":

@@ -69,6 +69,6 @@ def interpret(data: object, name: str, source: str) -> Recipe:
     if {"model_type", "architectures", "quant_method", "quantization_config"} & data.keys():
         raise MlxqError(
             f"{source} is a model's configuration with no MLX or AutoRound settings, so it is not a recipe. "
-            "To keep the grids of a quantized checkpoint, give its folder as the model and leave --recipe out."
+            "To keep a quantized checkpoint's grids, give its folder as the model and leave --recipe out."
         )
     return read_native(data, name, source)

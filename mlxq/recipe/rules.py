@@ -25,7 +25,7 @@ class Settings:
     symmetric: bool = False
     lossless: bool = False
     group_may_shrink: bool = False
-    """The tool that wrote the rule pads rows to its group size, so any width must be served."""
+    """The tool that wrote the rule accepts any width, so a group that does not divide one is no error."""
 
     def __str__(self) -> str:
         if self.bits == AS_IS:

@@ -1,4 +1,4 @@
-"""A saliency report: a bit allocation with one block for each tensor. Read as a recipe, written from a plan."""
+"""A saliency report: bits for each tensor. Read as a recipe, and written from a plan."""
 
 import re
 from collections import Counter

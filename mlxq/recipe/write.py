@@ -84,7 +84,7 @@ def resolved_recipe(plan: Plan) -> dict[str, Any]:
 
 
 def folded_recipe(plan: Plan) -> dict[str, Any]:
-    """A short recipe that plans to the same grids: `*` for the commonest, and patterns that do not overlap."""
+    """A short recipe that plans to the same grids: `*` for the commonest, and disjoint patterns."""
     groups: dict[tuple[str, bool], list[Row]] = defaultdict(list)
     for row in plan.rows:
         settings = {name: value for name, value in row_settings(row).items() if value is not False}
