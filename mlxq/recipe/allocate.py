@@ -13,7 +13,7 @@ from mlxq.errors import MlxqError
 _ROUNDING = 1e-12
 """Relative room for floating-point error in a bound, so that rounding never prunes the optimum."""
 
-_SIZE = re.compile(r"([0-9.,_]{1,30})\s*(?:([kmgt])(i)?)?(b|bytes?)?")
+_SIZE = re.compile(r"([0-9.,_]{1,30})\s*(?:([kmgt])(i)?)?(?:b|bytes?)?")
 
 
 class _Item(NamedTuple):
@@ -128,7 +128,7 @@ def parse_size(text: str) -> int:
     match = _SIZE.fullmatch(text.strip().lower())
     if not match:
         raise unreadable
-    digits, prefix, binary, unit = match.groups()
+    digits, prefix, binary = match.groups()
     digits = digits.replace("_", "")
     if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", digits):
         raise MlxqError(
@@ -142,7 +142,7 @@ def parse_size(text: str) -> int:
     nbytes = int(Decimal(digits) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1 if prefix else 0))
     if nbytes < 1:
         raise unreadable
-    # No model is under a megabyte, so a small bare number has lost its unit.
-    if not prefix and not unit and nbytes < 1_000_000:
-        raise MlxqError(f"The size {text!r} has no unit. Write {digits}GB or {digits}MB.")
+    # No model takes so few bytes: the unit was left out, or `7B` is a count of weights.
+    if not prefix and nbytes < 10_000:
+        raise MlxqError(f"The size {text!r} needs a unit such as GB or MB: {digits}GB, say.")
     return nbytes

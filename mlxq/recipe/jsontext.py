@@ -11,7 +11,8 @@ from mlxq.errors import MlxqError
 
 MAX_DEPTH = 32
 
-_GAP = re.compile(r"(?:[\s\ufeff\u200b]++|(?://|#)[^\n]*+|/\*.*?\*/)*+", re.DOTALL)
+# Spaces, comments, and the fence that comes along with a recipe copied from Markdown.
+_GAP = re.compile(r"(?:[\s\ufeff\u200b]++|(?://|#|```)[^\n]*+|/\*.*?\*/)*+", re.DOTALL)
 _STRING = re.compile(r""""(?:[^"\\\n]++|\\.)*+"|'(?:[^'\\\n]++|\\.)*+'""")
 _WORD = re.compile(r"[\w$@.+-]+")
 _NUMBER = re.compile(r"[+-]?(?:(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:e[+-]?[0-9]++)?|infinity|nan)")

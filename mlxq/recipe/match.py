@@ -15,7 +15,7 @@ from mlxq.recipe.regexes import search_modules
 from mlxq.recipe.rules import AS_IS, Recipe, Rule
 
 MAX_SECONDS = 30.0
-"""A real recipe is matched in well under a second."""
+"""Of processor time, so that a busy machine does not fail a sound recipe."""
 
 
 class Claim(NamedTuple):
@@ -44,7 +44,7 @@ class _Matcher:
     def __init__(self, recipe: Recipe, layout: Layout) -> None:
         self.recipe, self.layout = recipe, layout
         self.paths = [module.path for module in layout.modules]
-        self.names = Names(layout, time.monotonic() + MAX_SECONDS)
+        self.names = Names(layout, time.thread_time() + MAX_SECONDS)
         self.claims: list[list[Claim]] = [[] for _ in layout.modules]
         self.scope: dict[int, str] = {}
         self.unmatched: list[Rule] = []

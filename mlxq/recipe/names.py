@@ -102,14 +102,14 @@ class _Index:
 
 
 class Names:
-    """Looks up keys that have no braces. Raises `TimeoutError` once `deadline` (monotonic) has passed."""
+    """Looks up keys without braces. Raises `TimeoutError` once `time.thread_time()` passes `deadline`."""
 
     def __init__(self, layout: Layout, deadline: float) -> None:
         self.layout, self.deadline = layout, deadline
         self._indexes: list[_Index] = []
 
     def find(self, key: str) -> Found:
-        if time.monotonic() > self.deadline:
+        if time.thread_time() > self.deadline:
             raise TimeoutError
         others: list[str] = []
         name = key

@@ -48,7 +48,8 @@ def _rule(key: str, value: object, where: str) -> Rule:
     else:
         check_key(key, where)
     what = f"{where}: {key!r}"
-    if isinstance(value, bool | list) or value is None:
+    is_word = isinstance(value, str) and not value.strip()[:1].isdigit()
+    if isinstance(value, bool | list) or value is None or is_word:
         raise MlxqError(
             f'{what} is {values.show(value)}. Give a number of bits (16 leaves it as it is) or {{"bits": 4}}.'
         )

@@ -45,7 +45,7 @@ def search_modules(rule: Rule, paths: Mapping[int, str], deadline: float) -> lis
     compiled = compile_key(rule)
     found: dict[int, None] = {}
     for at, name in names:
-        if time.monotonic() > deadline:
+        if time.thread_time() > deadline:
             raise TimeoutError
         if at not in found and compiled.search(name, timeout=MAX_SEARCH_SECONDS):
             found[at] = None

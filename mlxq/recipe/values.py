@@ -3,12 +3,14 @@
 import difflib
 import math
 import numbers
+import re
 import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from mlxq.errors import MlxqError
 
+_CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x1f\x7f-\x9f]")
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -51,7 +53,8 @@ def flag(value: object, what: str) -> bool:
 def text(value: object, what: str) -> str:
     if not isinstance(value, str):
         raise MlxqError(f"{what} is {show(value)}. Give text in quotes.")
-    return value.strip()
+    # Descriptions and names reach terminals and model cards, where control codes would act.
+    return " ".join(_CONTROL.sub(" ", value).split())
 
 
 def choice(value: object, valid: Collection[str], what: str) -> str:

@@ -111,9 +111,9 @@ def recipe_header(recipe: Recipe) -> dict[str, Any]:
 
 
 def dump_recipe(recipe: Mapping[str, Any]) -> str:
-    """JSON with one rule on each line, the `$` keys first."""
+    """JSON with one rule on each line, the `$` keys first. It is ASCII, so any locale can print it."""
     lines = [
-        f"  {json.dumps(key, ensure_ascii=False)}: {json.dumps(recipe[key], ensure_ascii=False)}"
+        f"  {json.dumps(key)}: {json.dumps(recipe[key])}"
         for key in sorted(recipe, key=lambda key: not key.startswith("$"))
     ]
     return "{\n" + ",\n".join(lines) + "\n}\n"
