@@ -82,7 +82,7 @@ def _write(text: str) -> None:
 
 
 def _input_is_waiting() -> bool:
-    """A script may leave standard input open and never write to it, so only text that comes at once counts."""
+    """A script may leave standard input open and never write to it, so only text that is there counts."""
     if sys.stdin is None or sys.stdin.isatty() or launch_rank() is not None:
         return False
     try:

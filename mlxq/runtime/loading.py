@@ -38,7 +38,7 @@ def _check_kv_quantization(name: str, model: nn.Module, settings: Settings) -> N
     except Exception as error:
         raise MlxqError(
             f"mlx-lm cannot quantize the KV cache of {name} to {bits} bits in groups of {group_size}: "
-            f"{summary(error, 160)} Leave out --kv-bits, or give a --kv-group-size that divides a head's width."
+            f"{summary(error, 160)} Leave out --kv-bits, or try a smaller --kv-group-size."
         ) from error
 
 

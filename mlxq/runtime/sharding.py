@@ -23,7 +23,7 @@ def launched_group() -> mx.distributed.Group | None:
 def _tensor_obstacle(
     config: Config, model: nn.Module, trial: nn.Module, group: mx.distributed.Group
 ) -> str | None:
-    """Why the layers cannot be cut across. `trial`, an unquantized twin, is cut to see where the cuts fall."""
+    """Why the layers cannot be cut across. `trial`, an unquantized twin, shows where the cuts fall."""
     ranks, text = group.size(), config.get("text_config") or config
     if not hasattr(model, "shard"):
         return "mlx-lm has no tensor split for its architecture"

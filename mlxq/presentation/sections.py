@@ -1,0 +1,138 @@
+"""The part of the model card that mlxq writes, from a folder's report."""
+
+import math
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import quote
+
+from mlxq.checkpoint.report import RECIPE, REPORT, Report
+from mlxq.grid import Grid
+from mlxq.presentation.markdown import code, shell, table, text
+from mlxq.presentation.runtimes import runtime_rows
+from mlxq.recipe.fold import fold_paths, join_siblings, name_paths
+
+IMAGE = "mlxq-bits.png"
+
+_METHODS = {
+    "rtn": "plain rounding",
+    "calibrated": "calibrated rounding",
+    "tuned": "calibrated rounding, then tuning",
+}
+_TEXTS = {
+    "bundled": "mlxq's bundled, model-written text",
+    "self": "text that the model wrote itself",
+    "files": "the publisher's own text",
+}
+
+Json = Mapping[str, Any]
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def _overview(report: Report, recipe: Json) -> Iterator[str]:
+    source, calibration = report["source"], report["calibration"]
+    yield f"# {text(source['name'].rpartition('/')[2])} for MLX, {report['bits_per_weight']:.2f} bits"
+    origin = code(source["name"])
+    if source["repo"]:
+        origin = f"[{text(source['repo'])}](https://huggingface.co/{quote(source['repo'])})"
+    if source["revision"]:
+        origin += f" at {code(source['revision'][:12])}"
+    method = _METHODS.get(report["method"]) or code(report["method"])
+    if calibration:
+        method += f", on {calibration['tokens']:,} tokens of {_TEXTS.get(calibration['text'], 'text')}"
+    yield f"This is {origin}, quantized with mlxq into an ordinary MLX checkpoint."
+    row = [_size(report["bytes"]), f"{report['bits_per_weight']:.3f}", f"{report['parameters']:,}", method]
+    yield table(["Size", "Bits a weight", "Weights", "Method"], [row])
+    if description := recipe.get("$description"):
+        yield f"Recipe: {text(description)}"
+    if dropped := report["dropped"]:
+        yield f"Left out of the source's tensors: {code(name_paths(dropped))}. `{REPORT}` says why."
+
+
+def _usage(repo: str | None, flags: str) -> Iterator[str]:
+    model = shlex.quote(repo or ".")
+    yield "## Run it"
+    if not repo:
+        yield "In this folder:"
+    yield shell(
+        "pip install mlx-lm", f'mlx_lm.generate --model {model}{flags} --prompt "Why is the sky blue?"'
+    )
+    yield (
+        "mlxq runs it too, and is much faster on a Linux CPU: "
+        f"{code(f'mlxq generate {model}{flags}')}, `mlxq chat` or `mlxq serve`."
+    )
+
+
+def _quality(result: Json) -> Iterator[str]:
+    words = "mlxq's bundled, model-written test text" if result["text"] == "bundled" else code(result["text"])
+    figures = {
+        "KL": f"{result['kl']:.4f} ± {result['kl_stderr']:.4f}",
+        "KL, 99th percentile": f"{result['kl_p99']:.3f}",
+        "Same top token": f"{result['top1']:.1%}",
+        "Perplexity": f"{result['perplexity']:.2f}",
+        "Source's perplexity": f"{result['source_perplexity']:.2f}",
+    }
+    if result.get("router_agreement") is not None:
+        figures["Same experts"] = f"{result['router_agreement']:.1%}"
+    yield "## Quality"
+    yield f"Against the source, by `mlxq eval` on {result['tokens']:,} tokens of {words}. KL is in nats."
+    yield table(list(figures), [list(figures.values())])
+
+
+def _recipe(report: Report) -> Iterator[str]:
+    modules: dict[str, Json] = {**report["modules"], **report["kept"]}
+    groups: dict[tuple[int, str, bool], list[str]] = defaultdict(list)
+    for path, m in sorted(modules.items()):
+        if "bits" in m:
+            groups[m["bits"], str(Grid(m["bits"], m["group_size"], m["mode"])), m["lossless"]].append(path)
+        else:
+            groups[16, "as is", f"{path}.weight" not in report["rewritten"]].append(path)
+    rows = []
+    for (_, form, lossless), paths in sorted(groups.items()):
+        share = sum(math.prod(modules[path]["shape"]) for path in paths) / report["parameters"]
+        keys = "<br>".join(map(code, join_siblings(fold_paths(paths, modules))))
+        size = _size(sum(modules[path]["bytes"] for path in paths))
+        rows.append([keys, text(form), "yes" if lossless else "no", f"{share:.1%}", size])
+    exact = sum(module["lossless"] for module in report["modules"].values())
+    yield "## Recipe"
+    yield f"![Bits by layer and module]({IMAGE})"
+    yield table(["Modules", "Format", "Lossless", "Weights", "Size"], rows)
+    yield (
+        f"`N` is any index, and `g64` a group size of 64. {exact} of the {len(report['modules'])} quantized "
+        "modules are lossless: MLX's dequantization gives back every value of the source."
+    )
+    if fallbacks := report["fallbacks"]:
+        yield f"Rounded by a simpler method: {code(name_paths(fallbacks, modules))}. `{REPORT}` says why."
+
+
+def _rebuilding(report: Report, repo: str | None, flags: str) -> Iterator[str]:
+    source, own_text = report["source"], (report["calibration"] or {}).get("text") == "files"
+    command = f"mlxq quantize {'' if source['repo'] else 'SOURCE '}--recipe {RECIPE}"
+    fetch = [f"hf download {shlex.quote(repo)} {RECIPE} --local-dir ."] if repo else []
+    versions = ", ".join(code(f"{name} {version}") for name, version in sorted(report["versions"].items()))
+    yield "## Rebuild it"
+    yield shell(*fetch, command + (" --calibration FILE" if own_text else "") + flags)
+    notes = [] if source["repo"] else [f"`SOURCE` is the folder {code(source['name'])}."]
+    if own_text:
+        notes.append("`FILE` is the calibration text, which is not included.")
+    notes.append(f"It was made with {versions}; other versions or hardware may round differently.")
+    yield " ".join([*notes, f"`mlxq verify` checks a copy against the checksums in `{REPORT}`."])
+
+
+def card_body(report: Report, config: Json, recipe: Json, evaluation: Json | None, repo: str | None) -> str:
+    """`repo` is where the folder is published; without it, commands are for the folder itself."""
+    flags = " --trust-remote-code" if config.get("model_file") else ""
+    parts = [
+        *_overview(report, recipe),
+        *_usage(repo, flags),
+        *(_quality(evaluation) if evaluation else ()),
+        *_recipe(report),
+        "## Runtimes",
+        table(["Runtime", "Loads it?", "How that is known"], runtime_rows(report, config)),
+        *_rebuilding(report, repo, flags),
+    ]
+    return "\n\n".join(parts)
