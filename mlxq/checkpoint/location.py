@@ -44,11 +44,13 @@ class Location:
     repo: str | None = None
     revision: str | None = None
     """The commit, for a Hub model."""
+    alone: bool = False
+    """One safetensors file, to which the rest of its folder does not belong."""
 
     @property
     def name(self) -> str:
         """A name that is safe to write into a file: never a local path."""
-        return self.repo or self.folder.resolve().name
+        return self.repo or (self.files[0] if self.alone else self.folder.resolve().name)
 
     def fetch(self, names: list[str]) -> None:
         """Download those of the named files that the cache lacks."""
@@ -58,12 +60,14 @@ class Location:
 
     def entries(self) -> dict[str, tuple[str, Entry]]:
         """The shard and entry of every tensor, from headers alone."""
+        if self.alone:
+            return {name: (self.files[0], entry) for name, entry in self.header(self.files[0]).items()}
         shards, strays = choose_shards(self.folder, self.files)
         if strays:
             notice(f"Ignoring {', '.join(strays)}: not part of the checkpoint of {self.name}.")
-        return merge_headers(self.folder, {name: self._header(name) for name in shards})
+        return merge_headers(self.folder, {name: self.header(name) for name in shards})
 
-    def _header(self, name: str) -> dict[str, Entry]:
+    def header(self, name: str) -> dict[str, Entry]:
         if not self.repo or (self.folder / name).exists():
             return read_header(self.folder / name)
         with _hub_errors(self.repo):
@@ -88,7 +92,11 @@ def _hub_errors(repo: str) -> Iterator[None]:
         status = error.response.status_code
         raise MlxqError(
             f"{repo} is not a folder, and the Hub answered {status} for it. "
-            + ("Try again later." if status >= 429 else "Check the name, and your access with `hf auth login`.")
+            + (
+                "Try again later."
+                if status >= 429
+                else "Check the name, and your access with `hf auth login`."
+            )
         ) from error
     except Exception as error:  # the HTTP client's own errors share no base class with the Hub's
         raise MlxqError(
@@ -129,7 +137,17 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Locati
         notice(f"The Hub cannot be reached, so the cached copy of {repo} is used.")
         return cached
     files = tuple(sorted(sibling.rfilename for sibling in info.siblings or ()))
-    small = [f for f in files if is_side_file(f) or f == "README.md" or ("/" not in f and f.endswith(".json"))]
+    small = [
+        f for f in files if is_side_file(f) or f == "README.md" or ("/" not in f and f.endswith(".json"))
+    ]
     with _hub_errors(repo), hub.utils.disable_progress_bars():
         folder = Path(str(hub.snapshot_download(repo, revision=revision, allow_patterns=small)))
     return Location(folder, tuple(f for f in files if "/" not in f), repo, folder.name)
+
+
+def locate_tensors(model: str | os.PathLike[str], revision: str | None = None) -> Location:
+    """Like `locate`, for a job that needs no config and so takes a lone safetensors file too."""
+    path = Path(model).expanduser()
+    if path.is_file() and path.suffix == ".safetensors" and not revision:
+        return Location(path.parent, (path.name,), alone=True)
+    return locate(model, revision)

@@ -1,9 +1,8 @@
 """A model to read from, one tensor at a time."""
 
 import hashlib
-import io
 import os
-import re
+from collections import Counter
 from functools import cached_property
 from pathlib import Path
 
@@ -12,16 +11,26 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxq.checkpoint.architecture import model_builder, read_config, summary
+from mlxq.checkpoint.foreign.carry import Carrier
+from mlxq.checkpoint.foreign.contents import Contents, float_config
+from mlxq.checkpoint.foreign.exported import find_manifest
+from mlxq.checkpoint.foreign.lineage import Origin, lineage
 from mlxq.checkpoint.location import locate, side_files
-from mlxq.checkpoint.tensors import load_tensors
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
 from mlxq.packing import Packed
+from mlxq.progress import notice
 
 
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_export(folder: str | os.PathLike[str]) -> bool:
+    """Whether a folder holds a TQ or int8 manifest, which `Source` loads and mlx-lm does not."""
+    path = Path(folder).expanduser()
+    return path.is_dir() and find_manifest(path, os.listdir(path)) is not None
 
 
 class Source:
@@ -37,31 +46,50 @@ class Source:
         self.location = locate(model, revision)
         self.folder = self.location.folder
         self.trust_remote_code = trust_remote_code
-        self.config = read_config(self.folder)
+        stated = read_config(self.folder)
+        self.config = float_config(stated)
         """The config of the floating-point model."""
-        if self.config.get("quantization") or self.config.get("quantization_config"):
-            raise MlxqError(f"{model} is already quantized. Give its 16-bit original.")
-        self.build = model_builder(self.folder, self.config, trust_remote_code)
-        self._entries = self.location.entries()
+        self.build = build = model_builder(self.folder, self.config, trust_remote_code)
 
-    @property
+        def shapes() -> dict[str, tuple[int, ...]]:
+            return {
+                name: array.shape for name, array in tree_flatten(build(float_config(stated)).parameters())
+            }
+
+        self._contents = Contents(self.location, stated, shapes)
+
+    @cached_property
     def stored_grids(self) -> dict[str, Grid]:
         """By module path, the MLX grid that holds the codes of an already quantized source."""
-        return {}
+        if not (encoded := self._contents.encoded):
+            return {}
+        carried, grids = self._carrier.grids, {}
+        lost: Counter[str] = Counter()
+        for path, module in self.build(self.config).named_modules():
+            if not (hasattr(module, "to_quantized") and (origin := self._origins.get(f"{path}.weight"))):
+                continue
+            if grid := carried.get(f"{path}.weight"):
+                grids[path] = grid
+            elif parts := [encoded[name] for name in origin.sources if name in encoded]:
+                gridless = next((part.label for part in parts if not part.grid), None)
+                lost[gridless or "rearranged by mlx-lm as it loads"] += 1
+        if lost:
+            kinds = "; ".join(f"{count} {kind}" for kind, count in lost.most_common())
+            notice(
+                f"No MLX grid holds the codes of {lost.total()} of the modules of {self.location.name} "
+                f"({kinds}). They are dequantized, and stay so unless a recipe names them; "
+                "rounded again, the errors add up."
+            )
+        return grids
 
     def stored(self, path: str, grid: Grid) -> Packed | None:
         """The module's own codes on `grid`, if the source is quantized and they carry over unrounded."""
-        return None
+        return self._carrier.packed(f"{path}.weight", grid) if path in self.stored_grids else None
 
-    def _tensors(self, shapes_only: bool) -> dict[str, mx.array]:
-        if shapes_only:
-            return {name: entry.placeholder() for name, (_, entry) in self._entries.items()}
-        self.location.fetch(self._shards)
-        return load_tensors(self.folder, self._entries)
-
-    @property
-    def _shards(self) -> list[str]:
-        return sorted({shard for shard, _ in self._entries.values()})
+    @cached_property
+    def _carrier(self) -> Carrier:
+        model = self.build(self.config)
+        return Carrier(self._contents, self._origins, getattr(model, "sanitize", dict))
 
     def _sanitized(self, model: nn.Module, tensors: dict[str, mx.array]) -> dict[str, mx.array]:
         """Run `sanitize()` once over the whole checkpoint, and put the result into `model`."""
@@ -78,31 +106,31 @@ class Source:
     def load(self, shapes_only: bool = False) -> nn.Module:
         """The lazy model. With `shapes_only` its weights are zeros, and nothing is downloaded."""
         model = self.build(self.config)
-        self._sanitized(model, self._tensors(shapes_only))
+        self._sanitized(model, self._contents.placeholders() if shapes_only else self._contents.load())
         return model
 
     def weights(self) -> dict[str, mx.array]:
         return dict(tree_flatten(self.load().parameters()))
 
     @cached_property
+    def _origins(self) -> dict[str, Origin]:
+        tensors = self._contents.placeholders()
+        return lineage(tensors, self._sanitized(self.build(self.config), tensors))
+
+    @cached_property
     def dropped(self) -> list[str]:
-        """The checkpoint's tensors from which `sanitize()` makes nothing, read off the lazy graph."""
-        tensors = self._tensors(shapes_only=True)
-        weights = self._sanitized(self.build(self.config), tensors)
-        kept = {id(array) for array in weights.values()}
-        originals = {id(array) for array in tensors.values()}
-        doubtful = [name for name, array in tensors.items() if id(array) not in kept]
-        made = [array for array in weights.values() if id(array) not in originals]
-        graph = io.StringIO()
-        if doubtful:
-            mx.export_to_dot(graph, *made, **{f"t{i}": tensors[name] for i, name in enumerate(doubtful)})
-        used = {int(i) for i in re.findall(r'^"t(\d+)" ->', graph.getvalue(), re.MULTILINE)}
-        return sorted(name for i, name in enumerate(doubtful) if i not in used)
+        """The checkpoint's tensors that no weight is made from."""
+        contents = self._contents
+        unused = contents.entries.keys() - {
+            name for origin in self._origins.values() for name in origin.sources
+        }
+        parts = (contents.encoded[name].parts if name in contents.encoded else (name,) for name in unused)
+        return sorted([*contents.ignored, *(part for names in parts for part in names)])
 
     @cached_property
     def digest(self) -> str:
         """Changes whenever the model does: a Hub commit, or a hash of a folder's contents."""
         if self.location.revision:
             return self.location.revision
-        names = ["config.json", *self._shards, *side_files(self.folder)]
+        names = ["config.json", *self._contents.files, *side_files(self.folder)]
         return hashlib.sha256(repr([(n, sha256(self.folder / n)) for n in names]).encode()).hexdigest()

@@ -1,0 +1,52 @@
+"""FP4 (E2M1) codes, two to a byte as MLX packs them: MXFP4, and NVFP4 with its scale for the tensor."""
+
+import mlx.core as mx
+
+from mlxq.checkpoint.foreign.encoded import FLOATS, Encoded, Headers, Settings, Tensors
+from mlxq.grid import Grid
+from mlxq.packing import Packed
+
+MXFP4 = Grid(4, 32, "mxfp4")
+NVFP4 = Grid(4, 16, "nvfp4")
+
+
+def read(settings: Settings, headers: Headers) -> dict[str, Encoded]:
+    """gpt-oss: `X_blocks` [..., N, G, 16] and `X_scales` [..., N, G] are the weight of X."""
+    stems = headers.stems("_blocks")
+    return {f"{stem}.weight": mxfp4(headers, f"{stem}_blocks", f"{stem}_scales") for stem in stems}
+
+
+def _shape(headers: Headers, codes: str, scales: str, kinds: tuple[str, ...], group: int) -> tuple[int, ...]:
+    stored, counts = headers.need(codes, ("U8",)), headers.need(scales, kinds)
+    if len(counts) < 2 or stored not in ((*counts, group // 2), (*counts[:-1], counts[-1] * group // 2)):
+        raise headers.damaged(codes, f"does not hold {group} codes for each of its scales")
+    return (*counts[:-1], counts[-1] * group)
+
+
+def _packed(grid: Grid, codes: mx.array, scales: mx.array) -> Packed:
+    return Packed(grid, codes.reshape(*scales.shape[:-1], -1).view(mx.uint32), scales)
+
+
+def mxfp4(headers: Headers, codes: str, scales: str) -> Encoded:
+    def packed(tensors: Tensors, dtype: mx.Dtype) -> Packed:
+        return _packed(MXFP4, tensors[codes], tensors[scales])
+
+    def decode(tensors: Tensors) -> mx.array:
+        # Every value is exact in bfloat16, at half the memory.
+        return packed(tensors, mx.bfloat16).dequantize(mx.bfloat16)
+
+    shape = _shape(headers, codes, scales, ("U8", "F8_E8M0"), 32)
+    return Encoded("MXFP4", shape, (codes, scales), decode, MXFP4, packed)
+
+
+def nvfp4(headers: Headers, codes: str, scales: str, divisor: str) -> Encoded:
+    """It has no grid, since MLX's linear layers have nowhere to keep `divisor`."""
+    if headers.need(divisor, FLOATS) not in ((), (1,)):
+        raise headers.damaged(divisor, "is not a single number")
+
+    def decode(tensors: Tensors) -> mx.array:
+        return _packed(NVFP4, tensors[codes], tensors[scales]).decode() / tensors[divisor].astype(mx.float32)
+
+    return Encoded(
+        "NVFP4", _shape(headers, codes, scales, ("F8_E4M3",), 16), (codes, scales, divisor), decode
+    )

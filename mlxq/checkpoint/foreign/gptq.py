@@ -1,0 +1,68 @@
+"""GPTQ: `qweight` [K * bits / 32, N], `qzeros` [G, N * bits / 32], `scales` [G, N] and maybe `g_idx` [K]."""
+
+import mlx.core as mx
+
+from mlxq.checkpoint.foreign.encoded import FLOATS, WORDS, Encoded, Headers, Settings, Tensors
+from mlxq.checkpoint.foreign.groups import group_size, is_shuffled, is_symmetric
+from mlxq.checkpoint.foreign.integers import Integers, codes_of, integer_weight
+
+_ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
+"""How far below its value each checkpoint format stores a zero point."""
+
+
+def read(settings: Settings, headers: Headers) -> dict[str, Encoded]:
+    layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
+    if settings.get("is_marlin_format"):
+        layout = "marlin"
+    if layout not in _ZERO_OFFSETS:
+        raise headers.unsupported(f"GPTQ in the {layout} format")
+    for extra in ("adapter", "rotation"):
+        if settings.get(extra):
+            raise headers.unsupported(f"GPTQ with `{extra}`")
+    return weights(settings, headers, "GPTQ", _ZERO_OFFSETS[layout])
+
+
+def weights(settings: Settings, headers: Headers, family: str, offset: int) -> dict[str, Encoded]:
+    modules = headers.stems(".qweight")
+    return {f"{module}.weight": _weight(settings, headers, family, offset, module) for module in modules}
+
+
+def _weight(settings: Settings, headers: Headers, family: str, offset: int, module: str) -> Encoded:
+    qweight, qzeros, scales, g_idx = (f"{module}.{part}" for part in ("qweight", "qzeros", "scales", "g_idx"))
+    words, outputs = headers.need(qweight, WORDS, 2)
+    groups, zero_words = headers.need(qzeros, WORDS, 2)
+    # The shapes give each module's own width, whichever of the config's overrides named it.
+    bits, spare = divmod(zero_words * 32, outputs)
+    if spare or not 2 <= bits <= 8 or words * 32 % bits or headers.need(scales, FLOATS) != (groups, outputs):
+        raise headers.damaged(module, "has qweight, qzeros and scales whose shapes are not GPTQ's")
+    width = words * 32 // bits
+    group = group_size(settings, headers, module, width, groups)
+    symmetric = is_symmetric(settings, module)
+
+    def zeros_of(stored: mx.array) -> mx.array:
+        return (codes_of(stored.view(mx.uint32), bits, outputs) + offset) & (2**bits - 1)
+
+    def integers(tensors: Tensors) -> Integers:
+        return Integers(tensors[qweight].view(mx.uint32).T, tensors[scales].T, zeros_of(tensors[qzeros]).T)
+
+    # The two conventions look alike, and the wrong one shifts every weight by a step.
+    known = headers.peek(qzeros) if symmetric else None
+    if known is not None and not (zeros_of(known[:1]) == 2 ** (bits - 1)).all():
+        raise headers.damaged(
+            qzeros, "is off centre, though the config says `sym`: its format may be mislabelled"
+        )
+    order = g_idx if g_idx in headers.entries else None
+    expected = bool(settings.get("desc_act")) and not settings.get("static_groups") and groups > 1
+    if expected and not order:
+        raise headers.damaged(g_idx, "is missing, though the config says `desc_act`")
+    return integer_weight(
+        family,
+        (outputs, width),
+        (qweight, qzeros, scales, *([order] if order else [])),
+        integers,
+        bits=bits,
+        group=group,
+        symmetric=symmetric,
+        order=order,
+        shuffled=bool(order) and is_shuffled(headers, g_idx, width, group, expected),
+    )
