@@ -4,8 +4,9 @@ There, quantized and 16-bit products never reach BLAS and run at a few GFLOP/s. 
 model float32 weights, at four bytes each, and products that BLAS is good at. A GPU needs none of this.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -183,6 +184,19 @@ def _speed_up(model: nn.Module, progress: Progress) -> None:
             f"and {free / 1e9:.1f} GB is free. {left_out / total:.0%} of the weights stay as stored, "
             "which is several times slower."
         )
+
+
+@contextmanager
+def generating() -> Iterator[None]:
+    """On the CPU, mx.compile spends seconds in a C++ compiler, to fuse what costs next to nothing."""
+    if not on_cpu() or "MLX_DISABLE_COMPILE" in os.environ:
+        yield
+        return
+    mx.disable_compile()
+    try:
+        yield
+    finally:
+        mx.enable_compile()
 
 
 def prepare(model: nn.Module, progress: Progress = silent) -> None:

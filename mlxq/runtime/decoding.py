@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from mlx_lm.generate import stream_generate
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 from mlxq.checkpoint.architecture import summary
+from mlxq.device.inference import generating
 from mlxq.errors import MlxqError
 from mlxq.runtime.loading import Loaded
 from mlxq.runtime.settings import Settings
@@ -94,14 +96,12 @@ def decode(
         quantized_kv_start=settings["quantized_kv_start"],
     )
     pieces, tokens = [], []
-    try:
+    with generating(), closing(steps):
         for step in steps:
             pieces.append(step.text)
             tokens.append(step.token)
             if on_text and step.text:
                 on_text(step.text)
-    finally:
-        steps.close()
     return Reply(
         "".join(pieces),
         tuple(tokens),

@@ -3,6 +3,7 @@
 import json
 import logging
 import socket
+import threading
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -10,10 +11,12 @@ from functools import partial
 from http.server import ThreadingHTTPServer
 from typing import Any
 
+import mlx.core as mx
 from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 from mlx_lm.server import APIHandler, ModelProvider, ResponseGenerator, get_system_fingerprint
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
+from mlxq.device.inference import generating
 from mlxq.errors import MlxqError
 from mlxq.runtime.loading import Loaded
 from mlxq.runtime.settings import Settings
@@ -21,16 +24,27 @@ from mlxq.runtime.settings import Settings
 _CACHED_PROMPTS = 10
 
 
+class _ThreadCleanup:
+    """Held in a thread-local, so that it frees MLX's state of that thread before `join` returns.
+
+    MLX would free it a moment later, and abort the process if Python were exiting by then.
+    """
+
+    def __del__(self) -> None:
+        mx.clear_streams()
+
+
 class _OneModel(ModelProvider):
     """Answers to any model name. mlx-lm's own provider would download whatever a request names."""
 
     def __init__(self, arguments: Namespace, load: Callable[[], Loaded]) -> None:
         super().__init__(arguments)
-        self._open = load
+        self._open, self._thread = load, threading.local()
         self.name: Future[str] = Future()
 
     def load_default(self) -> None:
         """Runs in the generation thread: MLX computes a lazy array only in the thread that made it."""
+        self._thread.cleanup = _ThreadCleanup()
         try:
             loaded = self._open()
             self.model, self.tokenizer, self.model_key = (
@@ -101,7 +115,7 @@ def run_server(
     template_options: Mapping[str, Any],
     on_ready: Callable[[str], None] | None,
 ) -> None:
-    with _bind(host, port) as server:
+    with _bind(host, port) as server, generating():
         maybe_set_recommended_wired_limit()
         provider = _OneModel(_arguments(settings, allowed_origins, template_options), load)
         generator = ResponseGenerator(provider, LRUPromptCache(_CACHED_PROMPTS))
