@@ -18,9 +18,10 @@ if TYPE_CHECKING:
     from mlxq.jobs.evaluate import evaluate
     from mlxq.jobs.export import export
     from mlxq.jobs.inspect import inspect
-    from mlxq.jobs.plan import plan, recipes
+    from mlxq.jobs.plan import plan
     from mlxq.jobs.publish import publish
     from mlxq.jobs.quantize import quantize
+    from mlxq.jobs.recipes import recipes
     from mlxq.jobs.run import chat, generate, serve
     from mlxq.jobs.search import search
     from mlxq.jobs.verify import verify
@@ -42,7 +43,7 @@ __all__ = [
     "verify",
 ]
 
-_JOBS = {"chat": "run", "generate": "run", "serve": "run", "recipes": "plan"}
+_JOBS = {"chat": "run", "generate": "run", "serve": "run"}
 """The functions that live in a job of another name."""
 
 

@@ -40,6 +40,12 @@ class Packed:
         return values.flatten(-2)
 
 
+def take_packed(tensors: dict[str, mx.array], path: str, grid: Grid) -> Packed:
+    """Remove the tensors of a quantized module from a checkpoint's."""
+    weight, scales = tensors.pop(f"{path}.weight"), tensors.pop(f"{path}.scales")
+    return Packed(grid, weight, scales, tensors.pop(f"{path}.biases", None))
+
+
 def concatenate(parts: Sequence[Packed]) -> Packed:
     """Join weights on one grid along their first axis."""
     names = parts[0].arrays()
@@ -47,7 +53,7 @@ def concatenate(parts: Sequence[Packed]) -> Packed:
 
 
 def _u64(value: int) -> mx.array:
-    return mx.array([value & 0xFFFFFFFF, value >> 32], mx.uint32).view(mx.uint64)
+    return mx.array([value & 0xFFFFFFFF, value >> 32], mx.uint32).view(mx.uint64).reshape(())
 
 
 def _low_bits(count: int, lane: int) -> mx.array:

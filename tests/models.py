@@ -45,7 +45,14 @@ ARCHITECTURES = {
     "qwen2": {"tie_word_embeddings": True},
     "phi3": {},
     "gemma3_text": {"sliding_window": 8, "sliding_window_pattern": 2},
-    "gpt2": {"n_ctx": 1024, "n_embd": 64, "n_head": 2, "n_layer": 2, "n_positions": 1024, "layer_norm_epsilon": 1e-5},
+    "gpt2": {
+        "n_ctx": 1024,
+        "n_embd": 64,
+        "n_head": 2,
+        "n_layer": 2,
+        "n_positions": 1024,
+        "layer_norm_epsilon": 1e-5,
+    },
     "mixtral": LOCAL,
     "qwen3_moe": MOE,
     "qwen2_moe": MOE | {"shared_expert_intermediate_size": 64},
@@ -126,7 +133,9 @@ def make_model(folder, architecture="llama", *, dtype=mx.bfloat16, edit=None, sh
         weights = dict(_one_by_one(weights))
     if "vision_config" in config:
         weights["visual.blocks.0.attn.qkv.weight"] = mx.ones((8, 64), dtype)
-    files = {name: f"model-{i % shards + 1:05d}-of-{shards:05d}.safetensors" for i, name in enumerate(weights)}
+    files = {
+        name: f"model-{i % shards + 1:05d}-of-{shards:05d}.safetensors" for i, name in enumerate(weights)
+    }
     if shards == 1:
         files = dict.fromkeys(weights, "model.safetensors")
     else:

@@ -55,9 +55,13 @@ def _require_trust(folder: Path, config: Config, trust_remote_code: bool) -> Non
     if name is None:
         return
     if not isinstance(name, str) or Path(name).name != name or not (folder / name).is_file():
-        raise MlxqError(f"{folder / 'config.json'}: model_file {name!r} is not a file of that folder. Mend it.")
+        raise MlxqError(
+            f"{folder / 'config.json'}: model_file {name!r} is not a file of that folder. Mend it."
+        )
     if not trust_remote_code:
-        raise MlxqError(f"This model runs its own code, {folder / name}. Read it, then pass --trust-remote-code.")
+        raise MlxqError(
+            f"This model runs its own code, {folder / name}. Read it, then pass --trust-remote-code."
+        )
 
 
 def _classes(folder: Path, config: Config) -> tuple[Any, Any]:
@@ -70,7 +74,9 @@ def _classes(folder: Path, config: Config) -> tuple[Any, Any]:
                 spec.loader.exec_module(code)
             return code.Model, code.ModelArgs
         except Exception as error:
-            raise MlxqError(f"{folder / name} does not define Model and ModelArgs: {summary(error)}") from error
+            raise MlxqError(
+                f"{folder / name} does not define Model and ModelArgs: {summary(error)}"
+            ) from error
     if not isinstance(config.get("model_type"), str):
         raise MlxqError(f"{folder / 'config.json'} has no model_type. Mend it or download it again.")
     try:

@@ -72,7 +72,11 @@ def read_report(folder: Path) -> Report:
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise MlxqError(f"{folder / REPORT} has format version {version}. Upgrade mlxq to read it.")
     missing = sorted(Report.__required_keys__ - set(report))
-    missing += [key for key in ("source", "modules", "files", "dropped") if not isinstance(report.get(key), dict)]
+    missing += [
+        key for key in ("source", "modules", "files", "dropped") if not isinstance(report.get(key), dict)
+    ]
     if missing:
-        raise MlxqError(f"{folder / REPORT} is damaged: it lacks {missing[0]}. Quantize or download it again.")
+        raise MlxqError(
+            f"{folder / REPORT} is damaged: it lacks {missing[0]}. Quantize or download it again."
+        )
     return cast(Report, report)

@@ -60,7 +60,11 @@ class ShardWriter:
         # Widest items first keeps every tensor aligned.
         for name in sorted(names, key=lambda name: -DTYPES[self.entries[name].dtype].size):
             entry = self.entries[name]
-            header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end + entry.nbytes]}
+            header[name] = {
+                "dtype": entry.dtype,
+                "shape": entry.shape,
+                "data_offsets": [end, end + entry.nbytes],
+            }
             end += entry.nbytes
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)

@@ -1,7 +1,7 @@
 """A model's `Layout`: its quantizable modules, their roles, and those that must stay as they are."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 import mlx.core as mx
@@ -106,7 +106,9 @@ def survey(source: Source) -> Layout:
         for name, role in _block_roles(block).items()
     }
     embeddings = [path for path, module in modules.items() if hasattr(module, "as_linear")]
-    vocabulary = max((modules[path].weight.shape[0] for path in embeddings), default=0)
+    stated = (source.config.get("text_config") or source.config).get("vocab_size") or 2**31
+    rows = (modules[path].weight.shape[0] for path in embeddings)
+    vocabulary = min(rows, key=lambda count: abs(count - stated), default=0)
     heads = [
         path
         for path, module in modules.items()
@@ -136,3 +138,17 @@ def survey(source: Source) -> Layout:
         if name not in taken
     ]
     return Layout(tuple(infos), tuple(others))
+
+
+def dropped_notes(source: Source) -> list[str]:
+    """A line that names the tensors which mlx-lm does not load, if there are any."""
+    parts = Counter(
+        ".".join(re.sub(r"(?<=\.)\d+(?=\.)", "N", name).split(".")[:4]) for name in source.dropped
+    )
+    if not parts:
+        return []
+    named = [f"{part} ({count})" for part, count in parts.most_common(8)]
+    more = f", and {len(parts) - 8} more kinds" if len(parts) > 8 else ""
+    return [
+        f"mlx-lm does not load {len(source.dropped)} of the source's tensors, so they are left out: {', '.join(named)}{more}."
+    ]

@@ -58,6 +58,18 @@ def write_atomically(path: Path, data: bytes) -> None:
     draft.replace(path)
 
 
+def write_file(path: Path, text: str) -> None:
+    """Write a file that the user named, whole or not at all."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and not path.is_file():
+            path.write_text(text)  # a pipe or a terminal cannot be replaced
+        else:
+            write_atomically(path.resolve(), text.encode())
+    except OSError as error:
+        raise MlxqError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+
+
 @dataclass(frozen=True)
 class Workspace:
     """`root` lies beside `output`, so that a rename moves the finished folder into place."""

@@ -12,6 +12,19 @@ revision = click.option("--revision", metavar="REV", help="Branch, tag or commit
 trust_remote_code = click.option(
     "--trust-remote-code", is_flag=True, help="Run code that comes with the model."
 )
+calibration = click.option(
+    "--calibration",
+    metavar="FILE|self",
+    multiple=True,
+    help="Text or JSONL to calibrate on, or `self` for text that the model writes. May be repeated.",
+)
+calibration_tokens = click.option(
+    "--calibration-tokens", type=int, metavar="N", help="How many tokens to calibrate on."
+)
+target_bits = click.option("--target-bits", type=float, metavar="B", help="Bits a weight, all bytes counted.")
+target_size = click.option(
+    "--target-size", metavar="SIZE", help="Size of the weights, such as 12GB or 900MiB."
+)
 
 
 def model(default: str | None = None) -> Callable[[Command], Command]:

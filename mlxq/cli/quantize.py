@@ -1,0 +1,44 @@
+"""`mlxq quantize`."""
+
+from collections import Counter
+from typing import Any
+
+import click
+
+import mlxq
+from mlxq.cli import options
+from mlxq.cli.terminal import progress_bars, size_text
+
+
+@click.command("quantize")
+@options.model()
+@click.option("--recipe", "-r", metavar="FILE|NAME", help="A recipe file, or a name from `mlxq recipes`.")
+@click.option("--output", "-o", default="mlx_model", metavar="DIR", help="The folder to write.")
+@click.option(
+    "--method",
+    type=click.Choice(["rtn", "calibrated", "tuned"]),
+    help="How to round. The default is the recipe's $method, else calibrated.",
+)
+@options.calibration
+@options.calibration_tokens
+@options.target_bits
+@options.target_size
+@click.option("--force", is_flag=True, help="Replace a finished folder, once its successor is complete.")
+@click.option("--upload-repo", metavar="ID", help="Publish the result to this Hub repo.")
+@options.revision
+@options.trust_remote_code
+def quantize_command(output: str, **given: Any) -> None:
+    """Quantize MODEL, a folder or a Hub id, into a folder that stock mlx-lm loads.
+
+    Without MODEL, the recipe's $model is used. With a target, the recipe is searched for first.
+    After an interruption, the same command goes on.
+    """
+    with progress_bars() as progress:
+        report = mlxq.quantize(output=output, progress=progress, **given)
+    modules = report["modules"].values()
+    solvers = ", ".join(f"{n} {solver}" for solver, n in Counter(m["solver"] for m in modules).most_common())
+    click.echo(f"{output}: {size_text(report['bytes'])}, {report['bits_per_weight']:.3f} bits a weight.")
+    click.echo(
+        f"{len(modules)} modules quantized ({solvers or 'none'}), {sum(m['lossless'] for m in modules)} of them "
+        f"lossless; {len(report['kept'])} kept as they were."
+    )

@@ -1,0 +1,28 @@
+"""`mlxq verify`."""
+
+from typing import Any
+
+import click
+
+import mlxq
+from mlxq.cli import options
+from mlxq.cli.terminal import progress_bars
+
+
+@click.command("verify")
+@click.argument("folder", metavar="[DIR]", default="mlx_model")
+@click.option(
+    "--source", metavar="MODEL", help="Also prove each lossless claim and account for each source tensor."
+)
+@options.revision
+@options.trust_remote_code
+def verify_command(**given: Any) -> None:
+    """Audit a folder. Exits with 1 on any finding."""
+    with progress_bars() as progress:
+        result = mlxq.verify(progress=progress, **given)
+    for check in result.checks:
+        click.echo(f"ok    {check}")
+    for finding in result.findings:
+        click.echo(f"FAIL  {finding}")
+    if result.findings:
+        raise click.ClickException(f"{given['folder']} is not sound. Quantize or download it again.")

@@ -1,0 +1,118 @@
+"""Everything in an output folder but its weights."""
+
+import json
+import shutil
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, cast
+
+from mlxq.calibration.calibrate import FEW_TOKENS
+from mlxq.checkpoint.architecture import config_text
+from mlxq.checkpoint.config import output_config
+from mlxq.checkpoint.location import side_files
+from mlxq.checkpoint.report import FORMAT_VERSION, RECIPE, REPORT, Report
+from mlxq.checkpoint.source import Source, sha256
+from mlxq.checkpoint.tensors import INDEX
+from mlxq.presentation.card import write_card
+from mlxq.progress import notice
+from mlxq.recipe import Plan, dump_recipe, name_paths, resolved_recipe
+from mlxq.version import __version__
+
+DROPPED = "mlx-lm's sanitize() makes nothing of it"
+
+
+def versions() -> dict[str, str]:
+    return {"mlxq": __version__, "mlx": version("mlx"), "mlx-lm": version("mlx-lm")}
+
+
+def stage_side_files(source: Source, plan: Plan, folder: Path) -> None:
+    """Copy the tokenizer, template, processor, code and licence files, and write the config."""
+    for name in side_files(source.folder):
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source.folder / name, folder / name)
+    grids = {row.module.path: row.grid for row in plan.rows if row.grid}
+    (folder / "config.json").write_text(config_text(output_config(source.config, plan.layout, grids)))
+
+
+def _closing_notes(
+    source: Source, plan: Plan, steps: list[dict[str, Any]], solved: dict[str, Any], fallbacks: dict[str, str]
+) -> list[str]:
+    among = [row.module.path for row in plan.rows]
+    notes = [
+        f"Plain rounding, since {reason}: {name_paths([p for p in fallbacks if fallbacks[p] == reason], among)}."
+        for reason in dict.fromkeys(fallbacks.values())
+    ]
+    twice = [
+        p for p in source.stored_grids if p in solved and solved[p]["solver"] not in ("exact", "carried")
+    ]
+    if twice:
+        notes.append(
+            f"Already quantized and now rounded again, so the errors add up: {name_paths(twice, among)}."
+        )
+    if starved := sum(step.get("starved", 0) for step in steps):
+        experts = sum(step.get("experts", 0) for step in steps)
+        notes.append(
+            f"{starved} of {experts} experts saw fewer than {FEW_TOKENS} tokens. "
+            "More --calibration-tokens, or text like what the model will read, would serve them better."
+        )
+    return notes
+
+
+def describe(
+    source: Source,
+    plan: Plan,
+    folder: Path,
+    steps: list[dict[str, Any]],
+    header: dict[str, Any],
+    excluded: dict[str, str],
+    inputs: str,
+) -> Report:
+    """Write the resolved recipe, the report and the card. `header` holds the recipe's `$` keys."""
+    solved = {path: figures for step in steps for path, figures in step["modules"].items()}
+    fallbacks = {path: why for path, why in excluded.items() if solved[path]["solver"] == "rtn"}
+    notes = _closing_notes(source, plan, steps, solved, fallbacks)
+    for note in notes:
+        notice(note)
+    rows = tuple(replace(r, lossless=solved[r.module.path]["lossless"]) if r.grid else r for r in plan.rows)
+    location = source.location
+    origin = {"$model": location.repo, "$revision": location.revision} if location.repo else {}
+    (folder / RECIPE).write_text(dump_recipe(origin | header | resolved_recipe(replace(plan, rows=rows))))
+    facts = {
+        r.module.path: {"shape": list(r.module.shape), "role": r.module.role, "bytes": r.nbytes} for r in rows
+    }
+    shards = [path.name for path in folder.glob("*.safetensors")]
+    report = {
+        "format_version": FORMAT_VERSION,
+        "source": {
+            "name": location.name,
+            "repo": location.repo,
+            "revision": location.revision,
+            "digest": source.digest,
+        },
+        "method": header["$method"],
+        "calibration": header.get("$calibration"),
+        "versions": versions(),
+        "inputs": inputs,
+        "parameters": plan.layout.size,
+        "bytes": plan.nbytes,
+        "bits_per_weight": round(plan.bits_per_weight, 4),
+        "modules": {
+            r.module.path: r.grid.entry() | facts[r.module.path] | solved[r.module.path]
+            for r in rows
+            if r.grid
+        },
+        "kept": {row.module.path: facts[row.module.path] for row in rows if not row.grid},
+        "fallbacks": fallbacks,
+        "transforms": [line for step in steps for line in step.get("transforms", ())],
+        "rewritten": [name for step in steps for name in step.get("rewritten", ())],
+        "notes": [*plan.notes, *notes],
+        "dropped": dict.fromkeys(source.dropped, DROPPED),
+        "files": {
+            n: sha256(folder / n)
+            for n in sorted(["config.json", INDEX, RECIPE, *shards, *side_files(folder)])
+        },
+    }
+    (folder / REPORT).write_text(json.dumps(report, indent=1) + "\n")
+    write_card(folder, source.folder)
+    return cast(Report, report)

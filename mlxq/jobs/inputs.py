@@ -1,0 +1,110 @@
+"""What `plan`, `quantize` and `search` start from: a recipe, a source, and calibration text."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mlxq.calibration import tokens
+from mlxq.calibration.selfwritten import continue_windows
+from mlxq.checkpoint.architecture import load_tokenizer
+from mlxq.checkpoint.source import Source
+from mlxq.errors import MlxqError
+from mlxq.progress import Progress, notice
+from mlxq.recipe import Recipe, read_recipe
+
+PathLike = str | os.PathLike[str]
+RecipeLike = PathLike | Mapping[str, Any]
+
+CALIBRATION_TOKENS = 16384
+
+
+def as_list(given: PathLike | Sequence[PathLike]) -> list[PathLike]:
+    return [given] if isinstance(given, str | os.PathLike) else list(given)
+
+
+def open_inputs(
+    model: PathLike | None, recipe: RecipeLike | None, revision: str | None, trust_remote_code: bool
+) -> tuple[Source, Recipe | None]:
+    """The recipe, and the model given or else the recipe's own."""
+    rules = None if recipe is None else read_recipe(recipe)
+    if model is None:
+        if not rules or not rules.model:
+            raise MlxqError(
+                "No model was given, and no recipe names one in $model. Give a folder or a Hub id."
+            )
+        model = rules.model
+        notice(f"No model was given, so the recipe's is used: {model}.")
+    if rules and rules.model == os.fspath(model) and not Path(model).is_dir():
+        revision = revision or rules.revision
+    return Source(model, revision, trust_remote_code), rules
+
+
+@dataclass(frozen=True)
+class CalibrationText:
+    """The tokens to calibrate on, before the model has written its share."""
+
+    kind: str
+    """`bundled`, `self` or `files`."""
+    given: mx.array | None
+    seeds: mx.array | None
+    """Windows for the model to continue."""
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in (self.given, self.seeds) if part is not None)
+
+    def fingerprint(self) -> list[Any]:
+        return [
+            self.kind,
+            *(None if part is None else tokens.digest(part) for part in (self.given, self.seeds)),
+        ]
+
+    def windows(self, source: Source, folder: Path, progress: Progress) -> mx.array:
+        """All windows [count, length]. What the model writes is kept in `folder` for a later run."""
+        parts = [] if self.given is None else [self.given]
+        if self.seeds is not None:
+            if not (file := folder / "self.npy").exists():
+                mx.save(str(folder / "draft.npy"), continue_windows(source, self.seeds, progress))
+                (folder / "draft.npy").replace(file)
+            parts.append(mx.array(mx.load(str(file))))  # type: ignore[arg-type]
+        return mx.concatenate(parts)
+
+    def record(self, windows: mx.array) -> dict[str, Any]:
+        return {"text": self.kind, "tokens": windows.size, "sha256": tokens.digest(windows)}
+
+
+def calibration_text(
+    source: Source,
+    given: PathLike | Sequence[PathLike],
+    count: int | None,
+    recorded: Mapping[str, Any],
+    default: int = CALIBRATION_TOKENS,
+) -> CalibrationText:
+    """Read the text that was asked for, or else the text `recorded` in a recipe, or else the bundled one."""
+    names = as_list(given)
+    if not names and recorded.get("text") == "files":
+        raise MlxqError(
+            "This recipe was calibrated on files of its author's. Give them with --calibration, "
+            "or remove $calibration from it to use the bundled text."
+        )
+    own = "self" in names or (not names and recorded.get("text") == "self")
+    files = [tokens.read_documents(name) for name in names if name != "self"]
+    if count is None:
+        count = recorded.get("tokens", default)
+    tokenizer, length = (
+        load_tokenizer(source.folder, source.trust_remote_code),
+        tokens.window_length(source.config),
+    )
+    bundled = [tokens.read_documents(file) for file in tokens.CALIBRATION_FILES]
+    windows = seeds = None
+    if files or not own:
+        windows = tokens.to_windows(files or bundled, tokenizer, count // 2 if own else count, length)
+        count, length = count - windows.size, windows.shape[1]
+    if own:
+        seeds = tokens.to_windows(bundled, tokenizer, min(count, tokens.BUNDLED_TOKENS), length)
+        seeds = seeds[mx.arange(max(1, count // seeds.shape[1])) % len(seeds)]
+    return CalibrationText("files" if files else "self" if own else "bundled", windows, seeds)

@@ -1,0 +1,114 @@
+"""The weights of an output folder: each module to its solver, and each result to the shards."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from mlxq.calibration.calibrate import calibrate
+from mlxq.calibration.schedule import Schedule
+from mlxq.checkpoint.shards import ShardWriter
+from mlxq.checkpoint.source import Source
+from mlxq.checkpoint.survey import quantize_modules
+from mlxq.checkpoint.tensors import Entry, entry_of
+from mlxq.errors import SourceError
+from mlxq.grid import Grid
+from mlxq.jobs.lossless import read_weight
+from mlxq.packing import Packed, take_packed
+from mlxq.progress import Progress
+from mlxq.solvers.exact import fit_exact, is_exact
+from mlxq.solvers.plain import is_finite, overflows, relative_error, round_plain
+
+CALIBRATED_BITS = 6
+"""At more bits than this, plain rounding loses too little for calibration to matter."""
+
+
+def output_entries(source: Source, grids: Mapping[str, Grid]) -> dict[str, Entry]:
+    """The tensors of the model that `nn.quantize` makes."""
+    model = source.load(shapes_only=True)
+    quantize_modules(model, grids)
+    return {name: entry_of(array) for name, array in tree_flatten(model.parameters())}
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+@dataclass
+class Rounder:
+    """Fills a `ShardWriter`. Each step that it commits has `modules`, by path, for the report."""
+
+    source: Source
+    grids: Mapping[str, Grid]
+    writer: ShardWriter
+    progress: Progress
+
+    def _write(self, path: str, packed: Packed, solver: str, error: float, **more: Any) -> dict[str, Any]:
+        mx.eval(packed.arrays())
+        if overflows(packed):
+            raise SourceError(
+                f"{path} has values so far apart that {packed.grid} overflows {packed.scales.dtype}. "
+                "Give it 16 bits in the recipe, or use a bfloat16 copy of the model."
+            )
+        for name, array in packed.arrays().items():
+            self.writer.write(f"{path}.{name}", array)
+        return {path: {"solver": solver, "lossless": False, "error": _rounded(error), **more}}
+
+    def _without_data(self, path: str, weight: mx.array, later: bool) -> dict[str, Any] | None:
+        grid, stored = self.grids[path], self.source.stored(path, self.grids[path])
+        if stored is not None and is_exact(weight, stored):
+            return self._write(path, stored, "carried", 0.0, lossless=True)
+        if (exact := fit_exact(weight, grid)) is not None:
+            return self._write(path, exact, "exact", 0.0, lossless=True)
+        if stored is not None:
+            return self._write(path, stored, "carried", relative_error(weight, stored))
+        if later:
+            if weight.dtype == mx.float16 and not is_finite(weight * 2):
+                plain, _ = round_plain(weight, grid)
+                if overflows(plain):  # said now, not after the slow work
+                    self._write(path, plain, "rtn", 0.0)
+            return None
+        packed, error = round_plain(weight, grid)
+        return self._write(path, packed, "rtn", error)
+
+    def write_data_free(self, later: set[str]) -> None:
+        """Check every tensor, and write all but the modules in `later` that have to be rounded."""
+        weights = {name: array for name, array in self.source.weights().items() if name not in self.writer}
+        total, done = sum(array.size for array in weights.values()), 0
+        for name in list(weights):
+            weight, path = read_weight(name, weights.pop(name)), name.removesuffix(".weight")
+            if path not in self.grids:
+                self.writer.write(name, weight)
+                self.writer.commit({"modules": {}})
+            elif modules := self._without_data(path, weight, path in later):
+                self.writer.commit({"modules": modules})
+            done += weight.size
+            self.progress("Reading" if later else "Quantizing", done, total)
+
+    def _written(self) -> dict[str, Packed]:
+        tensors = self.writer.load()
+        return {
+            p: take_packed(tensors, p, grid) for p, grid in self.grids.items() if f"{p}.weight" in tensors
+        }
+
+    def write_calibrated(self, schedule: Schedule, windows: mx.array, folder: Path) -> None:
+        """Walk the model and write the modules that are still missing, one commit a block."""
+        missing = {f"{path}.weight" for path in self.grids if f"{path}.weight" not in self.writer}
+        if not missing:
+            return
+        weights = {name: array for name, array in self.source.weights().items() if name in missing}
+        finished, total = sum("experts" in step for step in self.writer.steps), len(schedule.blocks) + 1
+        self.progress("Calibrating", finished, total)
+        for step in calibrate(self.source, schedule, self.grids, self._written(), windows, folder, finished):
+            modules = {}
+            for path, solved in step.solved.items():
+                error = relative_error(read_weight(path, weights.pop(f"{path}.weight")), solved.packed)
+                ratio = solved.loss / solved.plain_loss if solved.plain_loss else 1.0
+                figures = {"output_error": _rounded(ratio), "gain": _rounded(solved.gain / solved.count)}
+                modules |= self._write(path, solved.packed, "calibrated", error, **figures)
+            self.writer.commit({"modules": modules, "experts": step.experts, "starved": step.starved})
+            finished += 1
+            self.progress("Calibrating", finished, total)

@@ -1,0 +1,237 @@
+"""The audit of a folder."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlxq.calibration.walk import streamed_logits, trace
+from mlxq.checkpoint.architecture import blocks_of, load_stock, load_tokenizer, summary
+from mlxq.checkpoint.config import portability_findings
+from mlxq.checkpoint.report import RECIPE, REPORT, Report, read_report
+from mlxq.checkpoint.source import Source, sha256
+from mlxq.checkpoint.survey import is_expert_stack
+from mlxq.checkpoint.tensors import (
+    INDEX,
+    SHARD_PATTERN,
+    load_tensors,
+    merge_headers,
+    read_header,
+    read_index,
+    read_json,
+)
+from mlxq.device.kernels import batch_kernels
+from mlxq.errors import MlxqError
+from mlxq.grid import Grid
+from mlxq.jobs.inputs import PathLike
+from mlxq.packing import Packed, take_packed
+from mlxq.progress import Progress, notice, silent
+from mlxq.solvers.exact import is_exact
+from mlxq.solvers.plain import is_finite, overflows, relative_error
+
+
+@dataclass(frozen=True)
+class Verification:
+    findings: list[str]
+    """Empty for a sound folder."""
+    checks: list[str]
+    """The checks that found nothing."""
+
+
+def _tensors(folder: Path) -> dict[str, mx.array]:
+    headers = {path.name: read_header(path) for path in sorted(folder.glob(SHARD_PATTERN))}
+    return load_tensors(folder, merge_headers(folder, headers))
+
+
+def _grids(folder: Path) -> dict[str, Grid]:
+    block = read_json(folder / "config.json").get("quantization") or {}
+    entries = {path: entry for path, entry in block.items() if isinstance(entry, dict)}
+    return {
+        p: Grid(e.get("bits", 4), e.get("group_size", 64), e.get("mode", "affine"))
+        for p, e in entries.items()
+    }
+
+
+def checksum_findings(folder: Path, report: Report) -> Iterator[str]:
+    for name, digest in report["files"].items():
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            yield f"{REPORT} lists {name}, which is outside the folder"
+        elif not (folder / name).is_file():
+            yield f"{name} is missing"
+        elif sha256(folder / name) != digest:
+            yield f"{name} does not match its checksum"
+
+
+def _index_findings(folder: Path) -> Iterator[str]:
+    shards = {path.name: read_header(path) for path in sorted(folder.glob(SHARD_PATTERN))}
+    if (index := read_index(folder)) is None:
+        yield f"{INDEX} is missing"
+        return
+    yield from (
+        f"{shard} is in the index, but missing" for shard in sorted(set(index.values()) - set(shards))
+    )
+    for shard, entries in shards.items():
+        listed = {name for name, file in index.items() if file == shard}
+        if not listed:
+            yield f"{shard} is not in the index, and mlx-lm would merge it in"
+        elif odd := sorted(listed ^ set(entries)):
+            yield f"{shard} and the index disagree on {odd[0]}"
+
+
+def _config_findings(folder: Path, report: Report | None) -> Iterator[str]:
+    tensors, grids = _tensors(folder), _grids(folder)
+    yield from portability_findings(read_json(folder / "config.json"), set(tensors))
+    for path, grid in grids.items():
+        if f"{path}.scales" not in tensors or f"{path}.weight" not in tensors:
+            continue
+        words, groups = tensors[f"{path}.weight"].shape[-1], tensors[f"{path}.scales"].shape[-1]
+        if words * 32 != groups * grid.group_size * grid.bits:
+            yield f"config.json says {grid} for {path}, which its shapes do not fit"
+    for path, module in report["modules"].items() if report else ():
+        if grids.get(path) != Grid(module["bits"], module["group_size"], module["mode"]):
+            yield f"config.json and {REPORT} disagree on {path}"
+
+
+def _value_findings(folder: Path) -> Iterator[str]:
+    tensors = _tensors(folder)
+    for path, grid in _grids(folder).items():
+        packed = take_packed(tensors, path, grid)
+        mx.eval(packed.scales, packed.biases)
+        if overflows(packed):
+            yield f"{path} dequantizes to NaN or infinity"
+    for name in [name for name, array in tensors.items() if mx.issubdtype(array.dtype, mx.floating)]:
+        mx.eval(array := tensors.pop(name))
+        if not is_finite(array):
+            yield f"{name} holds NaN or infinite values"
+
+
+def _changed_on_load(folder: Path, trust_remote_code: bool) -> Iterator[str]:
+    model, stored = load_stock(folder, trust_remote_code), _tensors(folder)
+    loaded = model.sanitize(dict(stored)) if hasattr(model, "sanitize") else {}
+    for name in [name for name in loaded if name in stored and loaded[name] is not stored[name]]:
+        before, after = stored.pop(name), loaded.pop(name)
+        mx.eval(before)
+        if before.shape != after.shape or not mx.allclose(before, after, rtol=2e-2, atol=1e-6):
+            yield f"mlx-lm changes {name} when it loads it"
+
+
+def loading_findings(folder: Path, trust_remote_code: bool, progress: Progress) -> Iterator[str]:
+    """Reload through stock mlx-lm and run one token, a block at a time."""
+    yield from _changed_on_load(folder, trust_remote_code)
+    model = load_stock(folder, trust_remote_code)
+    # MLX's CPU back end has no product for unquantized 16-bit experts.
+    unpacked = any(is_expert_stack(module) and "scales" not in module for module in model.modules())
+    blocks, done = len(blocks_of(model)), count(1)
+    try:
+        (logits,) = streamed_logits(
+            model,
+            [mx.ones((1, 1), mx.int32)],
+            trace(model).calls,
+            lambda: progress("Checking", next(done), blocks),
+            batch_kernels if unpacked else nullcontext,
+        )
+        if not is_finite(logits):
+            yield "a forward pass gives NaN or infinite logits"
+    except (ValueError, RuntimeError, TypeError, LookupError, AttributeError) as error:
+        yield f"a forward pass fails: {summary(error)}"
+
+
+def _tokenizer_findings(folder: Path, trust_remote_code: bool) -> Iterator[str]:
+    load_tokenizer(folder, trust_remote_code)
+    yield from ()
+
+
+def _claim_finding(weight: mx.array, packed: Packed, claim: dict, transformed: bool) -> str | None:
+    if (
+        packed.scales.shape[:-1] != weight.shape[:-1]
+        or packed.scales.shape[-1] * packed.grid.group_size != weight.shape[-1]
+    ):
+        return "does not have the source's shape"
+    if claim.get("lossless"):
+        return None if is_exact(weight, packed) else "is marked lossless, but differs from the source"
+    if (
+        "error" in claim
+        and not transformed
+        and (error := relative_error(weight, packed)) > 1.05 * claim["error"] + 1e-9
+    ):
+        return f"is further from the source ({error:.3g}) than reported ({claim['error']:.3g})"
+    return None
+
+
+def _source_findings(
+    folder: Path, source: Source, report: Report | None, progress: Progress
+) -> Iterator[str]:
+    tensors, grids, weights = _tensors(folder), _grids(folder), source.weights()
+    rewritten = set(report["rewritten"]) if report else set()
+    for name in sorted(set(source.dropped) ^ set(report["dropped"])) if report else ():
+        yield f"the source and {REPORT} disagree on whether {name} was dropped"
+    total = len(weights)
+    for done, name in enumerate(list(weights), 1):
+        path, weight = name.removesuffix(".weight"), weights.pop(name)
+        mx.eval(weight)
+        if name not in tensors:
+            yield f"the source's {name} is not in the folder"
+        elif path in grids:
+            packed = take_packed(tensors, path, grids[path])
+            mx.eval(packed.arrays())
+            claim = dict(report["modules"].get(path, {})) if report else {}
+            if finding := _claim_finding(weight, packed, claim, name in rewritten):
+                yield f"{path} {finding}"
+        else:
+            mx.eval(stored := tensors.pop(name))
+            if name not in rewritten and not mx.array_equal(stored, weight):
+                yield f"{name} is not quantized, but differs from the source"
+        progress("Comparing", done, total)
+    yield from (f"{name} comes from no tensor of the source" for name in sorted(tensors))
+
+
+def verify(
+    folder: PathLike = "mlx_model",
+    source: PathLike | None = None,
+    *,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    progress: Progress = silent,
+) -> Verification:
+    """Audit a folder. With `source`, also prove each lossless claim and account for each source tensor.
+
+    assert not mlxq.verify("mlx_model").findings
+    """
+    folder = Path(folder).expanduser()
+    if not folder.is_dir():
+        raise MlxqError(f"There is no folder {folder}. Give one that `mlxq quantize` wrote.")
+    result, report = Verification([], []), None
+
+    def check(name: str, findings: Iterator[str]) -> bool:
+        before = len(result.findings)
+        try:
+            result.findings.extend(findings)
+        except MlxqError as error:
+            result.findings.append(str(error))
+        if sound := len(result.findings) == before:
+            result.checks.append(name)
+        return sound
+
+    if (folder / REPORT).exists() or (folder / RECIPE).exists():
+        try:
+            report = read_report(folder)
+            check("checksums", checksum_findings(folder, report))
+        except MlxqError as error:
+            result.findings.append(str(error))
+    else:
+        notice(f"{folder} has no {REPORT}, so there are no checksums or lossless claims to check.")
+    # Each of these reads what the one before has shown to be readable.
+    if not (check("index", _index_findings(folder)) and check("config", _config_findings(folder, report))):
+        return result
+    check("finite values", _value_findings(folder))
+    check("tokenizer", _tokenizer_findings(folder, trust_remote_code))
+    check("reload and forward pass", loading_findings(folder, trust_remote_code, progress))
+    if source is not None:
+        if report and report["source"].get("repo") == str(source) and not Path(source).is_dir():
+            revision = revision or report["source"]["revision"]
+        original = Source(source, revision, trust_remote_code)
+        check("lossless claims and source tensors", _source_findings(folder, original, report, progress))
+    return result

@@ -1,0 +1,167 @@
+"""Calibrated rounding: the codes, scales and biases that best keep a layer's outputs.
+
+docs/method.md gives the method. Inside, a weight is transposed and its columns are in rounding order.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlxq.grid import Grid
+from mlxq.packing import Packed, pack
+from mlxq.solvers.groups import fit_grid, least_squares, sweep
+from mlxq.solvers.hessian import DAMPING, Factored, factor, take_rows
+from mlxq.solvers.plain import as_stored, overflows, round_plain
+
+REPAIR = 0.5
+"""How much of the error in its inputs a layer sets out to undo."""
+
+REFINEMENTS = 1
+
+_GAIN_STRIDE = 32
+
+
+@dataclass
+class Rounding:
+    """Per group, in rounding order: codes [E, G, N], scales and biases [E, 1, N]. `loss` is [E, 1, N]."""
+
+    codes: list[mx.array]
+    scales: list[mx.array]
+    biases: list[mx.array]
+    loss: mx.array
+
+    def values(self) -> mx.array:
+        return mx.concatenate(
+            [c * s + b for c, s, b in zip(self.codes, self.scales, self.biases, strict=True)], 1
+        )
+
+
+@dataclass(frozen=True)
+class Solution:
+    packed: Packed
+    """[E, N, K]"""
+    loss: mx.array
+    """[E, N]: each row's objective."""
+    plain_loss: mx.array
+    """[E, N]: the same for plain rounding."""
+    passed: mx.array
+    whole: mx.array
+    """[E, N], zero but for a sample of rows: the source's output times the quantized one, and times itself."""
+
+
+def feed_back(target: mx.array, upper: mx.array, grid: Grid, top: mx.array, dtype: mx.Dtype) -> Rounding:
+    """GPTQ on `target` [E, K, N], fitting each group's grid when its turn comes."""
+    size = grid.group_size
+    pivots = mx.diagonal(upper, 0, 1, 2)[..., None]
+    feedback = mx.contiguous((upper / pivots).swapaxes(1, 2))
+    importance = 1 / (pivots * pivots)
+    result = Rounding([], [], [], mx.zeros_like(target[:, :1]))
+    for start in range(0, upper.shape[1], size):
+        group = slice(start, start + size)
+        v = mx.contiguous(target[:, :size])
+        scale, bias = as_stored(*fit_grid(v, importance[:, group], grid, top), grid, dtype)
+        scale = _usable(scale, dtype)
+        codes, change = sweep((v - bias) / scale, feedback[:, group, group], top)
+        change = change * scale
+        if target.shape[1] > size:
+            target = mx.addmm(target[:, size:], feedback[:, start + size :, group], change)
+        result.loss = result.loss + importance[:, group].swapaxes(1, 2) @ (change * change)
+        result.codes.append(codes)
+        result.scales.append(scale)
+        result.biases.append(bias)
+        mx.eval(target, codes, result.loss)
+    return result
+
+
+def _usable(scale: mx.array, dtype: mx.Dtype) -> mx.array:
+    """A constant group has no scale. The least one that `dtype` holds lets it be divided by."""
+    return mx.where(scale == 0, 2.0**-24 if dtype == mx.float16 else 2.0**-60, scale)
+
+
+def refine(
+    result: Rounding, target: mx.array, h: mx.array, grid: Grid, top: mx.array, dtype: mx.Dtype
+) -> None:
+    """Per group, refit the grid under the full `h` and sweep the codes once. A row keeps only what helps it."""
+    residual = target - result.values()
+    for g, (codes, scale, bias) in enumerate(zip(result.codes, result.scales, result.biases, strict=True)):
+        group = slice(g * grid.group_size, (g + 1) * grid.group_size)
+        local = mx.contiguous(h[:, group, group])
+        diagonal = mx.diagonal(local, 0, 1, 2)[..., None]
+        ones = local.sum(1, keepdims=True)
+        slope = h[:, group] @ residual
+        weighted = local @ codes
+        pull = slope + weighted * scale + ones.swapaxes(1, 2) * bias
+        new_scale, new_bias = as_stored(*least_squares(codes, weighted, ones, pull, grid)[:2], grid, dtype)
+        new_scale = _usable(new_scale, dtype)
+        position = codes + ((pull - ones.swapaxes(1, 2) * new_bias) / new_scale - weighted) / diagonal
+        new_codes, _ = sweep(position, -local / diagonal, top, codes)
+        step = new_codes * new_scale - codes * scale + (new_bias - bias)
+        saving = (step * (2 * slope - local @ step)).sum(1, keepdims=True)
+        better = saving > 0
+        result.codes[g] = codes + (new_codes - codes) * better
+        result.scales[g], result.biases[g] = (
+            mx.where(better, new_scale, scale),
+            mx.where(better, new_bias, bias),
+        )
+        result.loss = result.loss - saving * better
+        residual[:, group] = residual[:, group] - step * better
+        mx.eval(residual, result.codes[g], result.scales[g], result.biases[g], result.loss)
+
+
+def _packed(result: Rounding, order: mx.array, grid: Grid, dtype: mx.Dtype) -> Packed:
+    columns = mx.argsort(order, -1)
+    groups = columns[:, :: grid.group_size] // grid.group_size
+    codes = take_rows(mx.concatenate([c.astype(mx.uint8) for c in result.codes], 1), columns)
+    scales, biases = (
+        mx.contiguous(take_rows(mx.concatenate(parts, 1), groups).swapaxes(1, 2)).astype(dtype)
+        for parts in (result.scales, result.biases)
+    )
+    return Packed(grid, pack(codes.swapaxes(1, 2), grid.bits), scales, biases)
+
+
+def in_order(weight: mx.array, factored: Factored) -> mx.array:
+    """A weight [E, N, K] as float32 [E, K, N], its columns in rounding order."""
+    return take_rows(weight.swapaxes(1, 2), factored.order).astype(mx.float32)
+
+
+def _solve(weight: mx.array, factored: Factored, drift: mx.array | None, grid: Grid) -> Solution:
+    upper, dtype, top = factored.upper, weight.dtype, mx.array(float(grid.top))
+    target = source = in_order(weight, factored)
+    if drift is not None:
+        pull = take_rows(drift, factored.order) @ weight.astype(mx.float32).swapaxes(1, 2)
+        target = mx.addmm(source, upper.swapaxes(1, 2), upper @ pull, alpha=REPAIR)
+    mx.eval(target)
+    result = feed_back(target, upper, grid, top, dtype)
+    for _ in range(REFINEMENTS):
+        refine(result, target, factored.damped, grid, top, dtype)
+    packed, loss = _packed(result, factored.order, grid, dtype), result.loss[:, 0]
+
+    plain, _ = round_plain(weight, grid)
+    miss = target - in_order(plain.decode(), factored)
+    plain_loss = (miss * (factored.damped @ miss)).sum(1)
+    better = (loss <= plain_loss) & (not overflows(packed))
+    if not better.all():
+        rows = {
+            name: mx.where(better[..., None], a, plain.arrays()[name]) for name, a in packed.arrays().items()
+        }
+        packed, loss = Packed(grid, **rows), mx.where(better, loss, plain_loss)
+
+    sample = slice(None, None, _GAIN_STRIDE)
+    output = factored.damped @ source[..., sample]
+    passed, whole = mx.zeros_like(loss), mx.zeros_like(loss)
+    passed[:, sample] = (in_order(packed.map(lambda a: a[:, sample]).decode(), factored) * output).sum(1)
+    whole[:, sample] = (source[..., sample] * output).sum(1)
+    mx.eval(packed.arrays(), loss, passed, whole)
+    return Solution(packed, loss, plain_loss, passed, whole)
+
+
+def solve(
+    weights: Sequence[mx.array], h: mx.array, drift: mx.array | None, grid: Grid, damping: float = DAMPING
+) -> list[Solution]:
+    """Quantize weights [E, N, K] whose inputs X have `h` = XᵀX, and `drift` = Xᵀ(X₀ − X) to the source's X₀.
+
+    A row on which plain rounding has the lower objective gets plain rounding.
+    """
+    factored = factor(h, grid.group_size, damping)
+    return [_solve(weight, factored, drift, grid) for weight in weights]

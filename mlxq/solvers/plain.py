@@ -1,0 +1,115 @@
+"""Plain rounding: `mx.quantize`'s grid, with each code chosen against the scale as it is stored."""
+
+import mlx.core as mx
+
+from mlxq.device.blas import use_openblas
+from mlxq.device.kernels import evaluate_each
+from mlxq.grid import Grid
+from mlxq.packing import Packed, concatenate, pack
+
+CHUNK = 1 << 20
+"""Weights worked on at once."""
+
+
+def row_chunks(array: mx.array, width: int | None = None) -> list[mx.array]:
+    """The rows of [..., K] in pieces of about `CHUNK` weights, a row standing for `width` of them."""
+    rows = array.reshape(-1, array.shape[-1])
+    step = max(1, CHUNK // (width or array.shape[-1]))
+    return [rows[start : start + step] for start in range(0, len(rows), step)]
+
+
+def nonzero(x: mx.array) -> mx.array:
+    """`x` as a divisor: 1 where it is 0."""
+    return x + (x == 0)
+
+
+def range_grid(low: mx.array, high: mx.array, grid: Grid) -> tuple[mx.array, mx.array]:
+    """The scale and bias that `mx.quantize` gives a group with this range, or the full-range symmetric ones."""
+    from_low = mx.abs(low) > mx.abs(high)
+    edge = mx.where(from_low, low, high)
+    if grid.symmetric:
+        return edge / -(2 ** (grid.bits - 1)), edge
+    scale = mx.maximum((high - low) / grid.top, 1e-7)
+    if grid.bits == 1:
+        return scale, low
+    scale = mx.where(from_low, scale, -scale)
+    steps = mx.round(edge / scale)  # stretching the scale to a whole number of steps puts 0 on the grid
+    return mx.where(steps != 0, edge / nonzero(steps), scale), mx.where(steps != 0, edge, 0)
+
+
+def as_stored(scale: mx.array, bias: mx.array, grid: Grid, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
+    """Scale and bias rounded to `dtype`, in float32."""
+    scale = scale.astype(dtype).astype(mx.float32)
+    if grid.symmetric:
+        bias = scale * -(2 ** (grid.bits - 1))
+    return scale, bias.astype(dtype).astype(mx.float32)
+
+
+def _square_sum(x: mx.array) -> mx.array:
+    """Over the last axis. A product is several times faster than a reduction on the CPU."""
+    return (x * x) @ mx.ones((x.shape[-1], 1))
+
+
+def _round_rows(rows: mx.array, grid: Grid) -> tuple[dict[str, mx.array], mx.array]:
+    w = rows.astype(mx.float32).reshape(-1, grid.group_size)
+    if grid.mode != "affine":
+        packed = Packed(grid, *mx.quantize(rows, **grid.entry()))
+        error = _square_sum(packed.decode().reshape(w.shape) - w)
+    else:
+        extremes = w.min(-1, keepdims=True), w.max(-1, keepdims=True)
+        scale, bias = as_stored(*range_grid(*extremes, grid), grid, rows.dtype)
+        position = (w - bias) / nonzero(scale)
+        codes = mx.clip(position + 0.5, 0, grid.top).astype(mx.uint8)
+        error = _square_sum(position - codes) * nonzero(scale) ** 2
+        stored = (a.astype(rows.dtype).reshape(len(rows), -1) for a in (scale, bias))
+        packed = Packed(grid, pack(codes.reshape(rows.shape), grid.bits), *stored)
+    return packed.arrays(), mx.stack([error.sum(), _square_sum(w).sum()])
+
+
+def round_plain(weight: mx.array, grid: Grid) -> tuple[Packed, float]:
+    """Quantize a weight [..., K]. Also returns its squared error over its squared norm."""
+    use_openblas()
+    parts = evaluate_each(lambda rows: _round_rows(rows, grid), row_chunks(weight))
+    packed = concatenate([Packed(grid, **arrays) for arrays, _ in parts])
+    error, norm = mx.stack([sums for _, sums in parts]).sum(0)
+    return packed.map(lambda a: a.reshape(*weight.shape[:-1], -1)), float(error / nonzero(norm))
+
+
+def paired_chunks(weight: mx.array, packed: Packed) -> list[tuple[mx.array, Packed]]:
+    """The same rows of a weight and of its quantized form, a bounded number at a time."""
+    pieces = {name: row_chunks(array, weight.shape[-1]) for name, array in packed.arrays().items()}
+    chunks = enumerate(row_chunks(weight))
+    return [(rows, Packed(packed.grid, **{name: p[i] for name, p in pieces.items()})) for i, rows in chunks]
+
+
+def relative_error(weight: mx.array, packed: Packed) -> float:
+    """The squared error of `packed` over the squared norm of `weight`."""
+
+    def sums(pair: tuple[mx.array, Packed]) -> mx.array:
+        w = pair[0].astype(mx.float32)
+        return mx.stack([_square_sum(pair[1].decode() - w).sum(), _square_sum(w).sum()])
+
+    error, norm = mx.stack(evaluate_each(sums, paired_chunks(weight, packed))).sum(0)
+    return float(error / nonzero(norm))
+
+
+def is_finite(array: mx.array) -> bool:
+    """No NaN or infinity. Comparing bit patterns is much faster than `mx.isfinite` on the CPU."""
+    if not mx.issubdtype(array.dtype, mx.floating) or not array.size:
+        return True
+    integer, magnitude = (mx.uint16, 0x7FFF) if array.itemsize == 2 else (mx.uint32, 0x7FFFFFFF)
+    infinity = mx.array([mx.inf], array.dtype).view(integer)
+    flat = mx.contiguous(array).reshape(-1).view(integer)
+    peaks = evaluate_each(
+        lambda i: (flat[i : i + 4 * CHUNK] & magnitude).max(), range(0, flat.size, 4 * CHUNK)
+    )
+    return bool(mx.stack(peaks).max() < infinity)
+
+
+def overflows(packed: Packed) -> bool:
+    """Whether a code would dequantize to infinity in the dtype of the scales."""
+    if packed.biases is None:
+        return False
+    if packed.scales.dtype != mx.float16:
+        return not (is_finite(packed.scales) and is_finite(packed.biases))
+    return not is_finite(packed.scales * packed.grid.top + packed.biases)
