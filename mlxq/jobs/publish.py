@@ -107,7 +107,7 @@ def publish(
         raise MlxqError(
             f"{repo} exists and is public. Make it private in its settings, or leave out --private."
         )
-    if findings := verify(folder, trust_remote_code=trust_remote_code).findings:
+    if findings := verify(folder, trust_remote_code=trust_remote_code, progress=progress).findings:
         more = f" (and {len(findings) - 1} more: see `mlxq verify`)" if len(findings) > 1 else ""
         raise MlxqError(
             f"{folder.resolve().name} is damaged, so it is not published: {findings[0].rstrip('.')}{more}. "

@@ -8,7 +8,7 @@ from mlxq.grid import Grid
 from mlxq.presentation.markdown import code
 from mlxq.recipe import name_paths
 
-_READ = "read from its source, not run"
+_READ = "read from its source or bug reports, not run"
 
 
 def _unlike_gate_and_up(grids: Mapping[str, Grid], report: Report) -> list[str]:
@@ -51,5 +51,5 @@ def runtime_rows(report: Report, config: Mapping[str, Any]) -> list[tuple[str, s
     ]
     if unlike := _unlike_gate_and_up(grids, report):
         reason = f"No: {code(name_paths(unlike, grids, limit=2))} and its `up_proj` differ in format"
-        rows.append(("Loaders that fuse gate and up projections", reason, "read from their source, not run"))
+        rows.append(("Loaders that fuse gate and up projections", reason, _READ.replace("its", "their")))
     return [*rows, ("transformers, llama.cpp", "No: the weights are in MLX's format", "not run")]

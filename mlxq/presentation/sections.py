@@ -102,8 +102,9 @@ def _recipe(report: Report) -> Iterator[str]:
     yield f"![Bits by layer and module]({IMAGE})"
     yield table(["Modules", "Format", "Lossless", "Weights", "Size"], rows)
     yield (
-        f"`N` is any index, and `g64` a group size of 64. {exact} of the {len(report['modules'])} quantized "
-        "modules are lossless: MLX's dequantization gives back every value of the source."
+        "`N` is any index, and `g64` a group size of 64. Lossless means that MLX's dequantization gives back "
+        f"every value of the source; it holds for {exact or 'none'} of the {len(report['modules'])} "
+        "quantized modules."
     )
     if fallbacks := report["fallbacks"]:
         yield f"Rounded by a simpler method: {code(name_paths(fallbacks, modules))}. `{REPORT}` says why."
