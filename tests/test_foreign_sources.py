@@ -12,8 +12,10 @@ import pytest
 from mlx.utils import tree_flatten
 from models import make_model
 
+import mlxq
 from mlxq import MlxqError
 from mlxq.checkpoint.architecture import load_stock
+from mlxq.checkpoint.location import Location, locate
 from mlxq.checkpoint.source import Source
 from mlxq.grid import Grid
 
@@ -216,6 +218,7 @@ def test_gpt_oss_reads_as_stock_mlx_lm_reads_it(tmp_path):
     source, stock = Source(folder), dict(tree_flatten(load_stock(folder).parameters()))
     assert len(source.stored_grids) == 6 and source.dropped == []
     for path, grid in source.stored_grids.items():
+        assert_carried(source, path, Grid(8, 32, "mxfp8"))
         assert_carried(source, path, grid)
         assert all(
             mx.array_equal(a, stock[f"{path}.{n}"]) for n, a in source.stored(path, grid).arrays().items()
@@ -254,8 +257,6 @@ def test_nothing_is_read_early_or_kept(tmp_path):
 
 
 def test_a_hub_model_is_planned_from_headers_and_checked_once_downloaded(tmp_path, monkeypatch):
-    from mlxq.checkpoint.location import Location, locate
-
     folder, plain = make.make_pair(tmp_path, GPTQ, every(make.gptq, shuffled=True))
     expected, location = Source(plain).weights(), replace(locate(folder), repo="org/name")
     header = location.header("model.safetensors")
@@ -334,3 +335,31 @@ def test_a_damaged_module_is_named(tmp_path, part, message):
 
     with pytest.raises(MlxqError, match=f"{UP}{part} .*{message}"):
         Source(make.make_pair(tmp_path, GPTQ, encode)[0])
+
+
+def test_a_config_that_transformers_5_saved_means_the_same_model(tmp_path):
+    scaling = {"rope_type": "linear", "factor": 4.0}
+    folder = make_model(tmp_path, dtype=mx.float32, rope_theta=50.0, rope_scaling=scaling)
+    tokens = mx.arange(8)[None]
+    expected = Source(folder).load()(tokens)
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_parameters"] = config.pop("rope_scaling") | {"rope_theta": config.pop("rope_theta")}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert mx.array_equal(Source(folder).load()(tokens), expected)
+
+
+def test_quantize_keeps_every_code_without_a_recipe_and_warns_before_a_second_rounding(tmp_path, caplog):
+    folder, plain = make.make_pair(tmp_path, GPTQ | {"bits": 3}, every(make.gptq, 3), "qwen3_moe", mx.float32)
+    mlxq.quantize(folder, None, tmp_path / "same")
+    assert "errors add up" not in caplog.text
+    written = mx.load(str(tmp_path / "same" / "model.safetensors"))
+    stored = mx.load(str(folder / "model.safetensors"))["model.layers.1.mlp.experts.2.up_proj.qweight"]
+    assert mx.array_equal(
+        written["model.layers.1.mlp.switch_mlp.up_proj.weight"][2], stored.view(mx.uint32).T
+    )
+    tokens = mx.arange(8)[None]
+    assert mx.allclose(load_stock(tmp_path / "same")(tokens), load_stock(plain)(tokens), atol=1e-3)
+    facts = mlxq.inspect(tmp_path / "same" / "mlxq-report.json")
+    assert facts["quantized_modules"] == facts["widths"]["MLX 3-bit g32"]["tensors"] == 14
+    mlxq.quantize(tmp_path / "same", "2bit", tmp_path / "fewer", method="rtn")
+    assert "errors add up" in caplog.text

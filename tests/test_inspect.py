@@ -70,7 +70,8 @@ def test_a_recipe_as_people_type_it(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_manifest_under_a_title_line(folders, tmp_path, encoding):
     path = shutil.copytree(folders / "int8", tmp_path / "copy") / MANIFESTS["int8"]
-    path.write_text(f"speech/{path.name}\r\n\r\n{path.read_text()}", encoding)
+    text = path.read_text().replace("64,", "64.0,")
+    path.write_text(f"speech/{path.name}\r\n\r\n{text}", encoding)
     assert mlxq.inspect(path) == mlxq.inspect(folders / "int8")
 
 

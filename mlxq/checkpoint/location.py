@@ -9,6 +9,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
 from mlxq.checkpoint.tensors import INDEX, Entry, choose_shards, merge_headers, read_header
 from mlxq.errors import MlxqError
@@ -124,7 +125,7 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Locati
         raise MlxqError(f"{model} is a file. Give the folder that holds the model.")
     repo = os.fspath(model)
     try:
-        hub.utils.validate_repo_id(repo)
+        validate_repo_id(repo)
     except hub_errors.HFValidationError as error:
         raise MlxqError(f"There is no folder {model}, and it is not a Hub id such as org/name.") from error
     try:
@@ -140,7 +141,7 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Locati
     small = [
         f for f in files if is_side_file(f) or f == "README.md" or ("/" not in f and f.endswith(".json"))
     ]
-    with _hub_errors(repo), hub.utils.disable_progress_bars():
+    with _hub_errors(repo), disable_progress_bars():
         folder = Path(str(hub.snapshot_download(repo, revision=revision, allow_patterns=small)))
     return Location(folder, tuple(f for f in files if "/" not in f), repo, folder.name)
 

@@ -15,6 +15,7 @@ from mlxq.checkpoint.foreign.carry import Carrier
 from mlxq.checkpoint.foreign.contents import Contents, float_config
 from mlxq.checkpoint.foreign.exported import find_manifest
 from mlxq.checkpoint.foreign.lineage import Origin, lineage
+from mlxq.checkpoint.foreign.resaved import with_older_names
 from mlxq.checkpoint.location import locate, side_files
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
@@ -47,14 +48,12 @@ class Source:
         self.folder = self.location.folder
         self.trust_remote_code = trust_remote_code
         stated = read_config(self.folder)
-        self.config = float_config(stated)
+        self.config = config = with_older_names(float_config(stated))
         """The config of the floating-point model."""
         self.build = build = model_builder(self.folder, self.config, trust_remote_code)
 
         def shapes() -> dict[str, tuple[int, ...]]:
-            return {
-                name: array.shape for name, array in tree_flatten(build(float_config(stated)).parameters())
-            }
+            return {name: array.shape for name, array in tree_flatten(build(config).parameters())}
 
         self._contents = Contents(self.location, stated, shapes)
 

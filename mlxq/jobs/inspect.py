@@ -8,11 +8,11 @@ from typing import Any
 
 from mlxq.checkpoint.foreign.contents import Contents, stated_config
 from mlxq.checkpoint.foreign.encoded import Encoded
-from mlxq.checkpoint.foreign.exported import find_manifest, read_manifest
+from mlxq.checkpoint.foreign.exported import EXACT, find_manifest, read_manifest
 from mlxq.checkpoint.foreign.manifest import Manifest, parse
 from mlxq.checkpoint.location import Location, locate_tensors
 from mlxq.checkpoint.report import REPORT, read_report
-from mlxq.checkpoint.tensors import INDEX, Entry, choose_shards, read_json
+from mlxq.checkpoint.tensors import INDEX, Entry, choose_shards, read_header, read_json
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
 from mlxq.recipe import describe_recipe
@@ -42,6 +42,11 @@ def _manifest(manifest: Manifest, on_disk: bool = True) -> dict[str, Any]:
     stored = {name: piece.entry for name, piece in manifest.pieces.items()}
     totals = _totals([_row(weight, stored) for weight in manifest.tensors.values()])
     findings = [*manifest.findings, *(manifest.file_findings() if on_disk else ())]
+    if manifest.format != "int8" and (exact := manifest.path.with_name(EXACT)).exists():
+        try:
+            totals["bytes_of_exact_copies"] = sum(entry.nbytes for entry in read_header(exact).values())
+        except MlxqError as error:
+            findings.append(str(error))
     return {"kind": "manifest", "format": manifest.format, **totals, "findings": findings}
 
 

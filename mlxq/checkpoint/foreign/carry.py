@@ -25,13 +25,16 @@ _MOVES = frozenset(
 _STAND_IN_WIDTH = 3
 """No real weight is this wide, so an operation on columns shows in the shape."""
 
+_UNIT_SCALE = 127
+"""The E8M0 code of 1."""
+
 Sanitize = Callable[[dict[str, mx.array]], dict[str, mx.array]]
 
 
 def holds(grid: Grid, stored: Grid) -> bool:
     """Whether every weight on `stored` lies on `grid` too."""
     if "affine" not in (grid.mode, stored.mode):
-        return grid.mode == stored.mode
+        return grid.mode == stored.mode or (stored.mode, grid.mode) == ("mxfp4", "mxfp8")
     finer = grid.bits >= stored.bits and stored.group_size % grid.group_size == 0
     return grid.mode == stored.mode and finer and (stored.symmetric or not grid.symmetric)
 
@@ -39,7 +42,10 @@ def holds(grid: Grid, stored: Grid) -> bool:
 def refine(packed: Packed, grid: Grid) -> Packed:
     """The same weights on a grid that `holds` them."""
     if packed.biases is None:
-        return replace(packed, grid=grid)
+        if grid.mode == packed.grid.mode:
+            return packed
+        values = replace(packed, scales=mx.full(packed.scales.shape, _UNIT_SCALE, mx.uint8)).decode()
+        return Packed(grid, mx.to_fp8(values).view(mx.uint32), packed.scales)
     words, scales, biases, old = packed.weight, packed.scales, packed.biases, packed.grid
     if grid.bits > old.bits:
         codes = unpack(words, old.bits)
@@ -53,8 +59,8 @@ def refine(packed: Packed, grid: Grid) -> Packed:
 
 def _common_grid(grids: list[Grid]) -> Grid | None:
     """The coarsest grid that holds each part of a stacked or fused module."""
-    bits, size = max(g.bits for g in grids), min(g.group_size for g in grids)
-    common = Grid(bits, size, grids[0].mode, all(g.symmetric for g in grids))
+    widest, size = max(grids, key=lambda grid: grid.bits), min(grid.group_size for grid in grids)
+    common = replace(widest, group_size=size, symmetric=all(grid.symmetric for grid in grids))
     return common if all(holds(common, grid) for grid in grids) else None
 
 

@@ -134,7 +134,7 @@ def _integers(groups: list[Settings], headers: Headers, name: str, codes: str) -
         tuple(part for part in (codes, scale, zero, order, size) if part in headers.entries),
         integers,
         bits=bits,
-        group=group,
+        group=scheme.group,
         symmetric=scheme.symmetric,
         order=order,
         shuffled=order in headers.entries and is_shuffled(headers, order, width, group, scheme.shuffled),

@@ -27,13 +27,13 @@ def read(settings: Settings, headers: Headers) -> dict[str, Encoded]:
 def _block(headers: Headers, name: str, counts: tuple[int, ...], stated: list[object]) -> tuple[int, int]:
     """The rows and columns that share one of `counts` scales."""
     rows, columns = headers.entries[name].shape[-2:]
-    if counts in ((1, 1), (rows, 1)):
-        return rows // counts[0], columns
     for block in stated:
         match block:
             case [int(high), int(wide)] if min(high, wide) > 0:
                 if (ceil_div(rows, high), ceil_div(columns, wide)) == counts:
                     return high, wide
+    if counts in ((1, 1), (rows, 1)):
+        return rows // counts[0], columns
     raise headers.damaged(name, f"has {list(counts)} scales, which no block size of the config gives")
 
 
@@ -64,7 +64,7 @@ def weight(headers: Headers, name: str, scale: str, blocks: list[object], powers
         return Packed(MXFP8, tensors[name].view(mx.uint32), spread(scales, wide // 32, columns // 32))
 
     label = "FP8 " + (
-        f"in {high}x{wide} blocks" if wide < columns else "per row" if high == 1 else "per tensor"
+        f"in {high}x{wide} blocks" if [high, wide] in blocks else "per row" if high == 1 else "per tensor"
     )
     if (exponents or powers) and wide % 32 == 0 and columns % 32 == 0:
         return Encoded(label, shape, (name, scale), decode, MXFP8, packed)

@@ -64,5 +64,5 @@ def _weight(settings: Settings, headers: Headers, family: str, offset: int, modu
         group=group,
         symmetric=symmetric,
         order=order,
-        shuffled=bool(order) and is_shuffled(headers, g_idx, width, group, expected),
+        shuffled=bool(order) and is_shuffled(headers, g_idx, width, group or width, expected),
     )

@@ -21,11 +21,12 @@ def is_symmetric(settings: Settings, module: str) -> bool:
     return all(value is True for value in module_setting(settings, module, "sym"))
 
 
-def group_size(settings: Settings, headers: Headers, module: str, width: int, groups: int) -> int:
-    if groups == 1:
-        return width
+def group_size(settings: Settings, headers: Headers, module: str, width: int, groups: int) -> int | None:
+    """None for one scale a row."""
     stated = {size for size in module_setting(settings, module, "group_size") if isinstance(size, int)}
     fitting = [size for size in stated if size > 0 and ceil_div(width, size) == groups]
+    if groups == 1:
+        return min(fitting, default=None)
     if len(fitting) != 1:
         raise headers.damaged(
             module, f"has {groups} scales for {width} inputs, and the config's group_size is {sorted(stated)}"

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,7 @@ def _seams(pieces: Mapping[str, Piece]) -> Iterator[str]:
 
 def read(path: Path, data: dict[str, Any]) -> Manifest:
     manifest = Manifest(path, "int8")
-    blob = path.name.removesuffix(".json").removesuffix(".manifest") + ".bin"
+    blob = re.sub(r"(?i)(\.manifest)?\.json$", "", path.name) + ".bin"
     for name, item in data.items():
         if fault := _fault(item):
             manifest.findings.append(f"{name} {fault}")

@@ -39,14 +39,15 @@ def integer_weight(
     read: Callable[[Tensors], Integers],
     *,
     bits: int,
-    group: int,
+    group: int | None,
     symmetric: bool,
     order: str | None = None,
     shuffled: bool = False,
 ) -> Encoded:
-    """`order` names the tensor that gives each column's group, and `shuffled` says that it matters."""
+    """`group` is None for a scale a row. `order` names a `g_idx`, and `shuffled` says that it matters."""
     width = shape[-1]
-    group = min(group, width)
+    label = f"{family} {bits}-bit " + (f"g{group}" if group else "per row")
+    group = min(group or width, width)
     groups = ceil_div(width, group)
     grid = None if shuffled else holding_grid(bits, group, width, symmetric)
 
@@ -72,6 +73,5 @@ def integer_weight(
         times, count = group // grid.group_size, width // grid.group_size
         return Packed(grid, mx.contiguous(stored.words), *(spread(a, times, count) for a in (scales, biases)))
 
-    label = f"{family} {bits}-bit " + ("per row" if groups == 1 else f"g{group}")
     label += ", shuffled g_idx" if shuffled else ""
     return Encoded(label, shape, parts, decode, grid, packed if grid else None)

@@ -59,6 +59,11 @@ class Manifest:
             )
 
 
+def _number(text: str) -> float:
+    """JSON has one kind of number, and some writers spell 256 as 256.0."""
+    return int(value) if (value := float(text)).is_integer() else value
+
+
 def parse(path: Path) -> tuple[Any, list[str]]:
     """A JSON file in any Unicode encoding, perhaps under a title line, and the keys that it repeats."""
     repeated = []
@@ -76,7 +81,7 @@ def parse(path: Path) -> tuple[Any, list[str]]:
             raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
         data = path.read_bytes()
         text = re.sub(r"\A\s*[^\s{\[][^{\r\n]*[\r\n]", "", data.decode(json.detect_encoding(data)))
-        return json.loads(text, object_pairs_hook=merge), repeated
+        return json.loads(text, object_pairs_hook=merge, parse_float=_number), repeated
     except OSError as error:
         raise MlxqError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except (ValueError, RecursionError) as error:
