@@ -5,14 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import mlx.core as mx
-import mlx.nn as nn
 
-from mlxq.calibration import experts as X
 from mlxq.calibration import walk
-from mlxq.calibration.experts import indices_of, router_scores, solve_bank, stacks_of
+from mlxq.calibration.experts import block_stops, row_weights, solve_bank, stacks_of
 from mlxq.calibration.lockstep import Call, Lockstep, OutOfStep, Site
 from mlxq.calibration.schedule import Schedule
-from mlxq.calibration.statistics import Solved, moments, solve_team
+from mlxq.calibration.statistics import TIED_DAMPING, Solved, moments, solve_team
 from mlxq.checkpoint.source import Source
 from mlxq.device.kernels import batch_kernels
 from mlxq.errors import MlxqError
@@ -23,9 +21,6 @@ from mlxq.solvers.hessian import DAMPING
 FEW_TOKENS = 128
 """An expert that sees fewer is rounded mostly on its prior."""
 
-TIED_DAMPING = 0.1
-"""A tied head is also a lookup table, whose every direction matters."""
-
 
 @dataclass
 class Step:
@@ -35,14 +30,6 @@ class Step:
     starved: int = 0
     """Experts that saw fewer than `FEW_TOKENS`, of `experts`."""
     experts: int = 0
-
-
-def row_importance(caller: Call | None, bank: nn.Module, call: Call) -> mx.array:
-    """A weight [T, k] for each row that a bank is given: its router score, where the caller holds one."""
-    shape = indices_of(call).shape
-    scores = router_scores(caller, bank, call) if caller else mx.ones(shape)
-    scores = scores.reshape(-1, shape[-1]) ** X.SCORE_POWER
-    return scores if 0 < float(scores.sum()) < float("inf") else mx.ones_like(scores)
 
 
 class _Pair:
@@ -80,58 +67,19 @@ class _Pair:
         """Run the block for every call, solving each module as the calls reach it."""
         step, half = Step(), len(calls) // 2
         teams = self.schedule.teams(path for path in self.todo if path.startswith(f"{block}."))
-        banks = {parent for path in teams if (parent := path.rpartition(".")[0]) in self.banks}
-        callers = {path.rpartition(".")[0] for path in banks} - {block}
-        dense = [path for path in teams if path.rpartition(".")[0] not in banks]
-        held: dict[str, Sequence[Call]] = {}
-        with Lockstep([call.run for call in calls], self.sites([*dense, *banks, *callers])) as run:
-            for path, inner in run:
-                if path in callers:
-                    held[path] = inner[half:]
-                elif path in banks:
-                    around: Sequence[Call | None] = held.pop(path.rpartition(".")[0], [None] * half)
-                    pairs = zip(around, inner[half:], strict=True)
-                    importance = mx.concatenate(
-                        [row_importance(a, self.modules[1][path], c) for a, c in pairs]
-                    )
-                    current = {
-                        name: stack.weight for name, stack in stacks_of(path, self.modules[1][path]).items()
-                    }
-                    sides = inner[:half], inner[half:]
-                    solved, counts = solve_bank(
-                        path, self.banks[path], sides, importance, teams, self.grids, current
-                    )
-                    step.solved |= solved
-                    step.starved += int((counts < FEW_TOKENS).sum())
-                    step.experts += len(counts)
-                    for name in solved:
-                        del self.todo[name]
-                else:
-                    self.solve_dense(teams[path], inner, step)
-        for call, output in zip(calls, run.results, strict=True):
-            call.output = output
-            mx.eval(walk.arrays_in(output))
+        for path, inner, scores in block_stops(block, calls, self.modules, teams, self.banks):
+            if not scores:
+                self.solve_dense(teams[path], inner, step)
+                continue
+            current = {name: stack.weight for name, stack in stacks_of(path, self.modules[1][path]).items()}
+            sides, importance = (inner[:half], inner[half:]), row_weights(mx.concatenate(scores))
+            solved, counts = solve_bank(path, self.banks[path], sides, importance, teams, self.grids, current)
+            step.solved |= solved
+            step.starved += int((counts < FEW_TOKENS).sum())
+            step.experts += len(counts)
+            for name in solved:
+                del self.todo[name]
         return step
-
-
-def _state_file(folder: Path, steps: int) -> Path:
-    return folder / f"state-{steps}.safetensors"
-
-
-def _save_state(file: Path, calls: Sequence[Call]) -> None:
-    draft = file.with_name("draft.safetensors")
-    mx.save_safetensors(
-        str(draft), {str(i): a for i, a in enumerate(walk.arrays_in([c.output for c in calls]))}
-    )
-    draft.replace(file)
-
-
-def _restore_state(file: Path, calls: Sequence[Call]) -> None:
-    saved = dict(mx.load(str(file)))  # type: ignore[arg-type]
-    mx.eval(saved)
-    arrays = (saved[str(i)] for i in range(len(saved)))
-    for call in calls:
-        call.output = walk.with_arrays(call.run(), arrays)
 
 
 def calibrate(
@@ -153,8 +101,7 @@ def calibrate(
     batches = walk.batches_of(windows)
     passes = walk.forward_passes(pair.source, batches) + walk.forward_passes(pair.student, batches)
     tail = schedule.teams(path for path in pair.todo if schedule.block_of(path) is None)
-    # Keys and values that later blocks share are not in the saved states, so they are computed again.
-    replay = walk.shares_caches(pair.source) or not _state_file(folder, finished).exists()
+    states = walk.SavedStates(folder, finished, pair.source)
     last, path = Step(), schedule.blocks[0]
     walk.materialize_ends(pair.source)
     try:
@@ -165,12 +112,7 @@ def calibrate(
                     with batch_kernels():
                         pair.solve_dense(tail[path], calls, last)
                     continue
-                if index < finished - 1 and not replay:
-                    for call in calls:
-                        call.output = call.run()
-                elif index == finished - 1 and not replay:
-                    _restore_state(_state_file(folder, finished), calls)
-                else:
+                if not states.answer(index, calls):
                     with batch_kernels():
                         for modules in pair.modules:
                             walk.materialize(modules[path])
@@ -178,9 +120,9 @@ def calibrate(
                 for modules in pair.modules:
                     walk.release(modules[path])
                 if step and index >= finished:
-                    _save_state(_state_file(folder, index + 1), calls)
+                    states.save(index, calls)
                     yield step
-                    _state_file(folder, index).unlink(missing_ok=True)
+                    states.drop_before(index)
     except OutOfStep:
         raise MlxqError(
             f"The calls within {path} depend on the text, so it cannot be walked. Use --method rtn."

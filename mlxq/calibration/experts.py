@@ -11,8 +11,10 @@ import numpy as np
 
 from mlxq.calibration.lockstep import Call, Lockstep, Site, intercepted
 from mlxq.calibration.statistics import Solved, moments, rows_of, solve_team
+from mlxq.calibration.walk import arrays_in
 from mlxq.checkpoint.survey import is_expert_stack
 from mlxq.grid import Grid
+from mlxq.solvers.plain import nonzero
 
 PRIOR_TOKENS = 256
 """Every expert starts from this many tokens' worth of what is known without its own."""
@@ -51,6 +53,57 @@ def router_scores(caller: Call, bank: nn.Module, call: Call) -> mx.array:
     return mx.abs(slope[..., :: max(1, slope.shape[-1] // 16)]).mean(-1)
 
 
+def row_weights(scores: mx.array, tokens: mx.array | None = None, power: float | None = None) -> mx.array:
+    """Weights [T, k] of mean 1 for a bank's rows: by router score, and by `tokens` [T] if given."""
+    weights = (scores if 0 < float(scores.sum()) < float("inf") else mx.ones_like(scores)) ** (
+        power or SCORE_POWER
+    )
+    if tokens is not None:
+        weights = weights * (tokens[:, None] / nonzero(weights.sum(-1, keepdims=True)))
+    return weights / nonzero(weights.mean())
+
+
+def block_stops(
+    block: str,
+    calls: Sequence[Call],
+    models: Sequence[Mapping[str, nn.Module]],
+    teams: Mapping[str, list[str]],
+    banks: Mapping[str, nn.Module],
+) -> Iterator[tuple[str, list[Call], list[mx.array]]]:
+    """Run a block's `calls` to their end, pausing at each team's first module or at its bank.
+
+    `models` holds the modules, by path, of each model that has calls. At a bank, the router scores [T, k]
+    of the last model's calls come too.
+    """
+    wanted = {parent for path in teams if (parent := path.rpartition(".")[0]) in banks}
+    callers = {path.rpartition(".")[0] for path in wanted} - {block}
+    paths = [path for path in teams if path.rpartition(".")[0] not in wanted] + [*wanted, *callers]
+    own = slice(len(calls) - len(calls) // len(models), None)
+    held: dict[str, list[Call]] = {}
+    with Lockstep(
+        [call.run for call in calls], [Site(p, model[p]) for model in models for p in paths]
+    ) as run:
+        for path, inner in run:
+            if path in callers:
+                held[path] = inner[own]
+            elif path in wanted:
+                around = held.pop(path.rpartition(".")[0], None)
+                scores = [
+                    router_scores(around[i], models[-1][path], call)
+                    if around
+                    else mx.ones(indices_of(call).shape)
+                    for i, call in enumerate(inner[own])
+                ]
+                for part in scores:
+                    mx.eval(part)
+                yield path, inner, [rows_of(part) for part in scores]
+            else:
+                yield path, inner, []
+    for call, output in zip(calls, run.results, strict=True):
+        call.output = output
+        mx.eval(arrays_in(output))
+
+
 @dataclass(frozen=True)
 class Routing:
     """The tokens of several batches, and the experts [T, k] that each goes to."""
@@ -62,6 +115,10 @@ class Routing:
     def of(calls: Sequence[Call]) -> "Routing":
         chosen = [np.asarray(indices_of(call)).reshape(-1, indices_of(call).shape[-1]) for call in calls]
         return Routing(mx.concatenate([rows_of(call.x) for call in calls]), np.concatenate(chosen))
+
+    def rows(self, tokens: np.ndarray) -> mx.array:
+        """With no tokens, one row for the bank's code to run on, which counts for nothing."""
+        return self.x[mx.array(tokens if len(tokens) else [0])]
 
     def slots(self, expert: int) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that go to `expert`, and which of their k choices it is."""
@@ -85,12 +142,19 @@ def apply_expert(call: Call, weight: mx.array, stack: nn.Module, expert: int) ->
     mx.eval(call.output)
 
 
-def with_prior(h: mx.array, pooled: mx.array | None, mass: float) -> mx.array:
-    """`pooled` is the mean of xxᵀ over all tokens, where the stack's input is the bank's own."""
-    if pooled is not None:
-        return h + PRIOR_TOKENS * pooled
-    energy = mx.diagonal(h) / max(mass, 1.0)
-    return h + mx.diag(PRIOR_TOKENS * (energy + energy.mean()) / 2)
+def expert_moments(
+    x: mx.array, source: mx.array | None, weights: np.ndarray, pooled: mx.array | None
+) -> tuple[mx.array, mx.array | None]:
+    """`moments` of one expert's first `len(weights)` rows, with a prior.
+
+    `pooled` is the mean of xxᵀ over all tokens, for a stack whose input is the bank's own.
+    """
+    sources = None if source is None else [rows_of(source)[: len(weights)]]
+    h, drift = moments([rows_of(x)[: len(weights)]], sources, [mx.array(weights)])
+    if pooled is None:
+        energy = mx.diagonal(h) / max(float(weights.sum()), 1.0)
+        pooled = mx.diag(energy + energy.mean()) / 2
+    return h + PRIOR_TOKENS * pooled, drift
 
 
 def chunks_of(stacks: Mapping[str, nn.Module], choices: int) -> Iterator[range]:
@@ -142,7 +206,7 @@ def solve_bank(
     outputs = _Outputs(source), _Outputs(student)
     stacks = stacks_of(path, bank)
     pooled = moments([student.x], None)[0] / len(student.x)
-    weights = np.asarray(importance / importance.mean())
+    weights = np.asarray(importance)
     parts: dict[str, list[Solved]] = defaultdict(list)
     for chunk in chunks_of(stacks, student.experts.size):
         slots = [student.slots(e) for e in chunk]
@@ -151,25 +215,21 @@ def solve_bank(
             np.append(s[0], np.setdiff1d(source.slots(e)[0], s[0])) for e, s in zip(chunk, slots, strict=True)
         ]
         tokens = both + [s[0] for s in slots]
-        # An expert with no tokens runs on one, which counts for nothing.
-        inputs = [
-            (source, student)[i // len(chunk)].x[mx.array(t if len(t) else [0])] for i, t in enumerate(tokens)
-        ]
+        inputs = [(source, student)[i // len(chunk)].rows(t) for i, t in enumerate(tokens)]
         fresh: dict[str, Solved] = {}
         with Lockstep(expert_passes(bank, inputs), [Site(*item) for item in stacks.items()]) as run:
             for turn, (name, inner) in enumerate(run):
                 theirs, ours = inner[: len(chunk)], inner[len(chunk) :]
-                if turn == 0:
-                    entrance = ours[0].x
                 if name in teams:
-                    hs, drifts = [], []
-                    for call, call0, slot in zip(ours, theirs, slots, strict=True):
-                        n, w = len(slot[0]), weights[slot]
-                        h, drift = moments([rows_of(call.x)[:n]], [rows_of(call0.x)[:n]], [mx.array(w)])
-                        hs.append(with_prior(h, pooled if ours[0].x is entrance else None, float(w.sum())))
-                        drifts.append(drift)
+                    hs, drifts = zip(
+                        *(
+                            expert_moments(call.x, call0.x, weights[slot], None if turn else pooled)
+                            for call, call0, slot in zip(ours, theirs, slots, strict=True)
+                        ),
+                        strict=True,
+                    )
                     team = {p: stacks[p].weight[chunk.start : chunk.stop] for p in teams[name]}
-                    fresh |= solve_team(team, grids, mx.stack(hs), mx.stack(drifts))
+                    fresh |= solve_team(team, grids, mx.stack(list(hs)), mx.stack(list(drifts)))
                     del hs, drifts
                 now = (
                     fresh[name].packed.decode() if name in fresh else current[name][chunk.start : chunk.stop]

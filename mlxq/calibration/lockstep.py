@@ -6,6 +6,7 @@ every call, with its own masks and arguments, so nothing here knows an architect
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -29,13 +30,17 @@ class Call:
         """The first argument."""
         return self.args[0] if self.args else next(iter(self.kwargs.values()))
 
-    def run(self, x: mx.array | None = None) -> Any:
-        """Make the call, on `x` in place of its first argument if one is given."""
-        if x is None:
-            return self.function(*self.args, **self.kwargs)
-        if self.args:
-            return self.function(x, *self.args[1:], **self.kwargs)
-        return self.function(**(self.kwargs | {next(iter(self.kwargs)): x}))
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    def copy(self, x: mx.array | None = None) -> "Call":
+        """The same call, perhaps on another `x`. A module may change its cache or its input in place."""
+        args, kwargs = deepcopy((self.args, self.kwargs))
+        if x is not None and args:
+            args = (mx.contiguous(x), *args[1:])
+        elif x is not None:
+            kwargs[next(iter(kwargs))] = mx.contiguous(x)
+        return Call(self.function, args, kwargs)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,9 @@ from mlxq.solvers.plain import nonzero
 LOUDEST = 4.0
 """No row counts for more than this many times the median row's squared norm."""
 
+TIED_DAMPING = 0.1
+"""A tied head is also a lookup table, whose every direction matters."""
+
 _SOLVE_WEIGHTS = 1 << 25
 """Weights in one call of the solver. Rows are independent, so a large head goes in pieces."""
 

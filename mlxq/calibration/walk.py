@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -11,6 +12,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
 from mlx_lm.models.cache import make_prompt_cache
 
+from mlxq.calibration import store
 from mlxq.calibration.lockstep import Call, Lockstep, Site, intercepted
 from mlxq.checkpoint.architecture import blocks_of
 from mlxq.checkpoint.survey import is_expert_stack, quantizable
@@ -93,6 +95,38 @@ def arrays_in(tree: Any) -> list[mx.array]:
 def with_arrays(tree: Any, arrays: Iterator[mx.array]) -> Any:
     """`tree` with its arrays replaced, in the order of `arrays_in`."""
     return tree_map(lambda leaf: next(arrays) if isinstance(leaf, mx.array) else leaf, tree)
+
+
+def hidden(output: Any) -> mx.array:
+    """The hidden states among what a block returns."""
+    return arrays_in([output])[0]
+
+
+class SavedStates:
+    """What the blocks returned, on disk, so that a walk goes on after `finished` blocks of an earlier run."""
+
+    def __init__(self, folder: Path, finished: int, model: nn.Module) -> None:
+        self._folder = folder
+        # Keys and values that later blocks share are not among the states, so their blocks run again.
+        self._last = finished - 1 if self._file(finished - 1).exists() and not shares_caches(model) else -1
+
+    def _file(self, index: int) -> Path:
+        return store.file_of(self._folder, f"state-{index}")
+
+    def answer(self, index: int, calls: Sequence[Call]) -> bool:
+        """Answer the calls of a finished block: with a graph that is never evaluated, or the saved states."""
+        if index > self._last:
+            return False
+        saved = iter(store.load_list(self._file(index))) if index == self._last else None
+        for call in calls:
+            call.output = call.run() if saved is None else with_arrays(call.run(), saved)
+        return True
+
+    def save(self, index: int, calls: Sequence[Call]) -> None:
+        store.save_list(self._file(index), arrays_in([call.output for call in calls]))
+
+    def drop_before(self, index: int) -> None:
+        self._file(index - 1).unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)

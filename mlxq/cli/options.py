@@ -12,6 +12,11 @@ revision = click.option("--revision", metavar="REV", help="Branch, tag or commit
 trust_remote_code = click.option(
     "--trust-remote-code", is_flag=True, help="Run code that comes with the model."
 )
+method = click.option(
+    "--method",
+    type=click.Choice(["rtn", "calibrated", "tuned"]),
+    help="How weights are rounded. The default is the recipe's $method, else calibrated.",
+)
 calibration = click.option(
     "--calibration",
     metavar="FILE|self",

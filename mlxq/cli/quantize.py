@@ -14,11 +14,7 @@ from mlxq.cli.terminal import progress_bars, size_text
 @options.model()
 @click.option("--recipe", "-r", metavar="FILE|NAME", help="A recipe file, or a name from `mlxq recipes`.")
 @click.option("--output", "-o", default="mlx_model", metavar="DIR", help="The folder to write.")
-@click.option(
-    "--method",
-    type=click.Choice(["rtn", "calibrated", "tuned"]),
-    help="How to round. The default is the recipe's $method, else calibrated.",
-)
+@options.method
 @options.calibration
 @options.calibration_tokens
 @options.target_bits

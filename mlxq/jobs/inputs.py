@@ -14,15 +14,16 @@ from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.source import Source
 from mlxq.errors import MlxqError
 from mlxq.progress import Progress, notice
-from mlxq.recipe import Recipe, read_recipe
+from mlxq.recipe import METHODS, Recipe, read_recipe
 
 PathLike = str | os.PathLike[str]
+Files = PathLike | Sequence[PathLike]
 RecipeLike = PathLike | Mapping[str, Any]
 
 CALIBRATION_TOKENS = 16384
 
 
-def as_list(given: PathLike | Sequence[PathLike]) -> list[PathLike]:
+def as_list(given: Files) -> list[PathLike]:
     return [given] if isinstance(given, str | os.PathLike) else list(given)
 
 
@@ -41,6 +42,13 @@ def open_inputs(
     if rules and rules.model == os.fspath(model) and not Path(model).is_dir():
         revision = revision or rules.revision
     return Source(model, revision, trust_remote_code), rules
+
+
+def choose_method(method: str | None, recipe: Recipe | None) -> str:
+    method = method or (recipe.method if recipe else None) or "calibrated"
+    if method not in METHODS:
+        raise MlxqError(f"There is no method {method!r}. Choose from {', '.join(METHODS)}.")
+    return method
 
 
 @dataclass(frozen=True)
@@ -79,12 +87,15 @@ class CalibrationText:
 
 def calibration_text(
     source: Source,
-    given: PathLike | Sequence[PathLike],
+    given: Files,
     count: int | None,
     recorded: Mapping[str, Any],
-    default: int = CALIBRATION_TOKENS,
+    extra: float = 0,
 ) -> CalibrationText:
-    """Read the text that was asked for, or else the text `recorded` in a recipe, or else the bundled one."""
+    """Read the text that was asked for, or else the text `recorded` in a recipe, or else the bundled one.
+
+    `extra` is the share of tokens to take beyond `count`.
+    """
     names = as_list(given)
     if not names and recorded.get("text") == "files":
         raise MlxqError(
@@ -94,7 +105,8 @@ def calibration_text(
     own = "self" in names or (not names and recorded.get("text") == "self")
     files = [tokens.read_documents(name) for name in names if name != "self"]
     if count is None:
-        count = recorded.get("tokens", default)
+        count = recorded.get("tokens", CALIBRATION_TOKENS)
+    count += int(count * extra)
     tokenizer, length = (
         load_tokenizer(source.folder, source.trust_remote_code),
         tokens.window_length(source.config),

@@ -2,15 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mlxq.calibration.schedule import Schedule, schedule
 from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.location import side_files
-from mlxq.checkpoint.report import Report, read_report
+from mlxq.checkpoint.report import REPORT, Report, read_report
 from mlxq.checkpoint.shards import ShardWriter
 from mlxq.checkpoint.source import Source
 from mlxq.checkpoint.survey import dropped_notes, survey
@@ -18,13 +17,23 @@ from mlxq.checkpoint.workspace import Workspace, check_replaceable, workspace
 from mlxq.errors import MlxqError, SourceError
 from mlxq.grid import Grid
 from mlxq.jobs.folder import describe, stage_side_files, versions
-from mlxq.jobs.inputs import CalibrationText, PathLike, RecipeLike, calibration_text, open_inputs
+from mlxq.jobs.inputs import (
+    CalibrationText,
+    Files,
+    PathLike,
+    RecipeLike,
+    calibration_text,
+    choose_method,
+    open_inputs,
+)
 from mlxq.jobs.lossless import settle
 from mlxq.jobs.publish import check_destination, publish
-from mlxq.jobs.rounding import CALIBRATED_BITS, Rounder, output_entries
+from mlxq.jobs.rounding import Rounder, output_entries
+from mlxq.jobs.search import find_recipe
 from mlxq.jobs.verify import checksum_findings, loading_findings
 from mlxq.progress import Progress, notice, silent
-from mlxq.recipe import METHODS, Plan, make_plan, resolved_recipe
+from mlxq.recipe import Plan, make_plan, read_recipe, resolved_recipe
+from mlxq.solvers.calibrated import MOST_BITS
 
 _SPARE_BYTES = 16 << 20
 """For headers, the report and the card."""
@@ -41,7 +50,7 @@ class _Calibration:
 
 def _wants_calibration(plan: Plan, source: Source) -> dict[str, Grid]:
     rounded = {row.module.path: row.grid for row in plan.rows if row.grid and not row.lossless}
-    return {p: g for p, g in rounded.items() if g.bits <= CALIBRATED_BITS and source.stored(p, g) is None}
+    return {p: g for p, g in rounded.items() if g.bits <= MOST_BITS and source.stored(p, g) is None}
 
 
 def _prepare_calibration(source: Source, wanted: dict[str, Grid], text: CalibrationText) -> _Calibration:
@@ -106,7 +115,7 @@ def quantize(
     output: PathLike = "mlx_model",
     *,
     method: str | None = None,
-    calibration: PathLike | Sequence[PathLike] = (),
+    calibration: Files = (),
     calibration_tokens: int | None = None,
     target_bits: float | None = None,
     target_size: int | str | None = None,
@@ -125,13 +134,21 @@ def quantize(
         mlxq.quantize("HuggingFaceTB/SmolLM2-135M-Instruct", "4bit", "smol-4bit")
     """
     source, rules = open_inputs(model, recipe, revision, trust_remote_code)
-    method = method or (rules and rules.method) or "calibrated"
-    if method not in METHODS:
-        raise MlxqError(f"There is no method {method!r}. Choose from {', '.join(METHODS)}.")
+    method = choose_method(method, rules)
     if upload_repo:
         check_destination(upload_repo, source.location.repo)
     output = Path(output).expanduser()
     check_replaceable(output, source.folder, force=True)
+    if target_bits is not None or target_size is not None:
+        if not (output / REPORT).exists():
+            check_replaceable(output, source.folder, force)
+        found = find_recipe(
+            source, rules, target_bits, target_size, calibration, calibration_tokens, method, False, progress
+        )
+        notice(
+            f"Found a recipe of {found.plan.bits_per_weight:.3f} bits a weight, with a predicted KL of {found.predicted_kl:.4f}."
+        )
+        rules = replace(read_recipe(found.recipe), tuning=rules.tuning if rules else {})
     plan = make_plan(rules, survey(source))
     for note in [*plan.notes, *dropped_notes(source)]:
         notice(note)

@@ -22,9 +22,6 @@ from mlxq.progress import Progress
 from mlxq.solvers.exact import fit_exact, is_exact
 from mlxq.solvers.plain import is_finite, overflows, relative_error, round_plain
 
-CALIBRATED_BITS = 6
-"""At more bits than this, plain rounding loses too little for calibration to matter."""
-
 
 def output_entries(source: Source, grids: Mapping[str, Grid]) -> dict[str, Entry]:
     """The tensors of the model that `nn.quantize` makes."""

@@ -19,6 +19,9 @@ REPAIR = 0.5
 
 REFINEMENTS = 1
 
+MOST_BITS = 6
+"""At more bits than this, plain rounding loses too little for calibration to matter."""
+
 _GAIN_STRIDE = 32
 
 
@@ -165,3 +168,16 @@ def solve(
     """
     factored = factor(h, grid.group_size, damping)
     return [_solve(weight, factored, drift, grid) for weight in weights]
+
+
+def trial_errors(
+    weight: mx.array, h: mx.array, group_size: int, bits: Sequence[int], damping: float
+) -> list[mx.array]:
+    """What `solve` would add to a few rows [E, R, K] at each number of bits, all in one sweep."""
+    factored, grid = factor(h, group_size, damping), Grid(max(bits), group_size)
+    target = mx.tile(in_order(weight, factored), (1, 1, len(bits)))
+    top = mx.repeat(mx.array([2.0**b - 1 for b in bits]), weight.shape[1])
+    result = feed_back(target, factored.upper, grid, top, weight.dtype)
+    refine(result, target, factored.damped, grid, top, weight.dtype)
+    errors = take_rows(result.values() - target, mx.argsort(factored.order, -1))
+    return mx.split(errors.swapaxes(1, 2), len(bits), 1)

@@ -1,0 +1,37 @@
+"""`mlxq search`."""
+
+from typing import Any
+
+import click
+
+import mlxq
+from mlxq.cli import options
+from mlxq.cli.plan import show_map
+from mlxq.cli.terminal import progress_bars, size_text, table
+
+
+@click.command("search")
+@options.model()
+@options.target_bits
+@options.target_size
+@click.option("--recipe", "-r", metavar="BASE", help="A recipe whose rules pin the modules that they name.")
+@click.option("--output", "-o", required=True, metavar="RECIPE", help="The recipe file to write.")
+@click.option("--report", metavar="FILE", help="Also write each module's saliency and bits.")
+@options.method
+@click.option(
+    "--split-gate-up", is_flag=True, help="Let gate and up projections differ. Some loaders fuse them."
+)
+@options.calibration
+@options.calibration_tokens
+@options.revision
+@options.trust_remote_code
+def search_command(**given: Any) -> None:
+    """Write the recipe for MODEL that loses least within a target size."""
+    with progress_bars() as progress:
+        found = mlxq.search(progress=progress, **given)
+    show_map(found.plan)
+    rows = [["size", "bits/weight", "predicted KL", ""]]
+    for nbytes, kl in found.neighbours:
+        chosen = given["output"] if nbytes == found.plan.nbytes else ""
+        rows.append([size_text(nbytes), f"{8 * nbytes / found.plan.layout.size:.3f}", f"{kl:.4f}", chosen])
+    click.echo("\n" + table(rows, right=(0, 1, 2)))
