@@ -46,10 +46,10 @@ def take_packed(tensors: dict[str, mx.array], path: str, grid: Grid) -> Packed:
     return Packed(grid, weight, scales, tensors.pop(f"{path}.biases", None))
 
 
-def concatenate(parts: Sequence[Packed]) -> Packed:
-    """Join weights on one grid along their first axis."""
+def concatenate(parts: Sequence[Packed], axis: int = 0) -> Packed:
+    """Join weights on one grid along a leading axis."""
     names = parts[0].arrays()
-    return Packed(parts[0].grid, **{n: mx.concatenate([p.arrays()[n] for p in parts]) for n in names})
+    return Packed(parts[0].grid, **{n: mx.concatenate([p.arrays()[n] for p in parts], axis) for n in names})
 
 
 def _u64(value: int) -> mx.array:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
@@ -145,3 +146,22 @@ def make_model(folder, architecture="llama", *, dtype=mx.bfloat16, edit=None, sh
     (folder / "config.json").write_text(json.dumps(config))
     write_tokenizer(folder)
     return folder
+
+
+def make_own_model(folder, change=lambda code: code, **settings):
+    """A model whose architecture is `fused_moe.py`, after `change` to that file's text."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "fused_moe.py").write_text(change(Path(__file__).with_name("fused_moe.py").read_text()))
+    return make_model(folder, "fused_moe", model_file="fused_moe.py", **settings)
+
+
+def ternary(weights):
+    """An `edit`: every projection gets rows of -a, 0 and a, with zeros of either sign."""
+    for name, array in weights.items():
+        if name.endswith("_proj.weight"):
+            scale = mx.random.uniform(0.05, 0.15, (*array.shape[:-1], 1))
+            weights[name] = (mx.clip(mx.round(array * 10), -1, 1) * scale).astype(array.dtype)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

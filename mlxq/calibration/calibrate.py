@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from pathlib import Path
 
 import mlx.core as mx
 
-from mlxq.calibration import walk
+from mlxq.calibration import store, walk
 from mlxq.calibration.experts import block_stops, row_weights, solve_bank, stacks_of
+from mlxq.calibration.gradients import Sensitivities
 from mlxq.calibration.lockstep import Call, Lockstep, OutOfStep, Site
 from mlxq.calibration.schedule import Schedule
 from mlxq.calibration.statistics import TIED_DAMPING, Solved, moments, solve_team
+from mlxq.calibration.tuning import STEP_TOKENS, Target, Tuning, tune_block
 from mlxq.checkpoint.source import Source
 from mlxq.device.kernels import batch_kernels
 from mlxq.errors import MlxqError
@@ -30,14 +33,22 @@ class Step:
     starved: int = 0
     """Experts that saw fewer than `FEW_TOKENS`, of `experts`."""
     experts: int = 0
+    tuned: bool | None = None
+    """Whether gradient tuning was kept, if it was tried."""
 
 
 class _Pair:
     """The source and the model being quantized, over the same lazily read weights."""
 
     def __init__(
-        self, source: Source, schedule: Schedule, grids: Mapping[str, Grid], done: Mapping[str, Packed]
-    ):
+        self,
+        source: Source,
+        schedule: Schedule,
+        grids: Mapping[str, Grid],
+        done: Mapping[str, Packed],
+        batches: list[mx.array],
+    ) -> None:
+        self.batches = batches
         self.schedule, self.grids = schedule, grids
         self.source, self.student = source.load(), source.load(shapes_only=True)
         self.modules = dict(self.source.named_modules()), dict(self.student.named_modules())
@@ -51,35 +62,92 @@ class _Pair:
     def sites(self, paths: Sequence[str]) -> list[Site]:
         return [walk.module_site(path, modules[path]) for modules in self.modules for path in paths]
 
-    def solve_dense(self, team: list[str], calls: Sequence[Call], step: Step) -> None:
+    def solve_dense(self, team: list[str], calls: Sequence[Call], step: Step, guide: Sensitivities) -> None:
         half = len(calls) // 2
         tied = hasattr(self.modules[0][team[0]], "as_linear")
-        h, drift = moments([c.x for c in calls[half:]], None if tied else [c.x for c in calls[:half]])
+        tokens = _token_weights(guide, team)
+        h, drift = moments(
+            [call.x for call in calls[half:]],
+            None if tied else [call.x for call in calls[:half]],
+            None if tokens is None else _per_call(tokens, self.batches),
+        )
         weights = {path: self.todo.pop(path)[None] for path in team}
+        metrics = {path: guide[key] for path in team if (key := f"covariance:{path}") in guide and COVARIANCE}
         drift = None if drift is None else drift[None]
-        for path, solved in solve_team(
-            weights, self.grids, h[None], drift, TIED_DAMPING if tied else DAMPING
-        ).items():
+        damping = TIED_DAMPING if tied else DAMPING
+        for path, solved in solve_team(weights, self.grids, h[None], drift, metrics, damping).items():
             step.solved[path] = replace(solved, packed=solved.packed.map(lambda a: a[0]))
             self.modules[1][path].weight = step.solved[path].packed.decode()
 
-    def solve_block(self, block: str, calls: Sequence[Call]) -> Step:
+    def solve_block(self, block: str, calls: Sequence[Call], guide: Sensitivities) -> Step:
         """Run the block for every call, solving each module as the calls reach it."""
         step, half = Step(), len(calls) // 2
         teams = self.schedule.teams(path for path in self.todo if path.startswith(f"{block}."))
         for path, inner, scores in block_stops(block, calls, self.modules, teams, self.banks):
             if not scores:
-                self.solve_dense(teams[path], inner, step)
+                self.solve_dense(teams[path], inner, step, guide)
                 continue
             current = {name: stack.weight for name, stack in stacks_of(path, self.modules[1][path]).items()}
-            sides, importance = (inner[:half], inner[half:]), row_weights(mx.concatenate(scores))
-            solved, counts = solve_bank(path, self.banks[path], sides, importance, teams, self.grids, current)
+            importance = row_weights(mx.concatenate(scores), _token_weights(guide, [path]))
+            sides, metric = (
+                (inner[:half], inner[half:]),
+                guide.get(f"covariance:{path}") if COVARIANCE else None,
+            )
+            solved, counts = solve_bank(
+                path, self.banks[path], sides, importance, teams, self.grids, current, metric
+            )
             step.solved |= solved
             step.starved += int((counts < FEW_TOKENS).sum())
             step.experts += len(counts)
             for name in solved:
                 del self.todo[name]
         return step
+
+    def tune_block(self, block: str, calls: Sequence[Call], guide: Sensitivities, settings: Tuning) -> Step:
+        """Solve the block, then tune it, and answer the calls with whichever is better."""
+        half = len(calls) // 2
+        fresh = [call.copy() for call in calls[half:]]
+        step = self.solve_block(block, calls, guide)
+        if not (step.solved and settings.iters):
+            return step
+        tokens = _token_weights(guide, [block])
+        shares = _per_call(
+            mx.ones(sum(b.size for b in self.batches)) if tokens is None else tokens, self.batches
+        )
+        if any(walk.hidden(c.output).shape[:2] != b.shape for c, b in zip(calls, self.batches, strict=False)):
+            shares = [mx.ones(1)] * half  # the block's output does not have one row a token
+        targets = [
+            Target(c, walk.hidden(s.output), w) for c, s, w in zip(fresh, calls[:half], shares, strict=True)
+        ]
+        start = {path: solved.packed for path, solved in step.solved.items()}
+        student, step.tuned = self.modules[1], False
+        if tuned := tune_block(
+            student[block], student, start, targets, guide.get(f"covariance:{block}"), settings
+        ):
+            step.solved = {path: replace(solved, packed=tuned[path]) for path, solved in step.solved.items()}
+            step.tuned = True
+            for call, again in zip(calls[half:], fresh, strict=True):
+                call.output = again.run()
+                mx.eval(walk.arrays_in(call.output))
+        return step
+
+
+COVARIANCE = True
+TOKEN_POWER = 0.5
+
+
+def _token_weights(guide: Sensitivities, paths: Sequence[str]) -> mx.array | None:
+    """Weights [T] of mean 1. The root keeps a few tokens with large gradients from deciding everything."""
+    found = [guide[key] for path in paths if (key := f"tokens:{path}") in guide]
+    if not found or not TOKEN_POWER:
+        return None
+    weights = mx.stack(found).sum(0) ** TOKEN_POWER
+    return weights / weights.mean() if weights.any() else None
+
+
+def _per_call(tokens: mx.array, batches: Sequence[mx.array]) -> list[mx.array]:
+    ends = accumulate(batch.size for batch in batches)
+    return [tokens[end - batch.size : end] for batch, end in zip(batches, ends, strict=True)]
 
 
 def calibrate(
@@ -90,15 +158,17 @@ def calibrate(
     windows: mx.array,
     folder: Path,
     finished: int = 0,
+    tuning: Tuning | None = None,
 ) -> Iterator[Step]:
     """Solve the modules of `grids` that are not `done`: one step a block, and one for the head.
 
     The hidden states after each block are saved in `folder`. With `finished` blocks done in an earlier run,
     those only build a lazy graph, and the saved states take the place of the last one's output.
+    With `tuning`, `folder` holds the source's sensitivities on `windows`.
     """
-    pair = _Pair(source, schedule, grids, done)
+    batches = walk.batches_of(windows, min(STEP_TOKENS, windows.size // 2) if tuning else walk.BATCH_TOKENS)
+    pair = _Pair(source, schedule, grids, done, batches)
     del done
-    batches = walk.batches_of(windows)
     passes = walk.forward_passes(pair.source, batches) + walk.forward_passes(pair.student, batches)
     tail = schedule.teams(path for path in pair.todo if schedule.block_of(path) is None)
     states = walk.SavedStates(folder, finished, pair.source)
@@ -110,13 +180,18 @@ def calibrate(
                 step = None
                 if path in tail:
                     with batch_kernels():
-                        pair.solve_dense(tail[path], calls, last)
+                        pair.solve_dense(tail[path], calls, last, {})
                     continue
                 if not states.answer(index, calls):
                     with batch_kernels():
                         for modules in pair.modules:
                             walk.materialize(modules[path])
-                        step = pair.solve_block(path, calls)
+                        if tuning:
+                            step = pair.tune_block(
+                                path, calls, store.load_named(store.file_of(folder, path)), tuning
+                            )
+                        else:
+                            step = pair.solve_block(path, calls, {})
                 for modules in pair.modules:
                     walk.release(modules[path])
                 if step and index >= finished:

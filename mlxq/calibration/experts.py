@@ -16,10 +16,8 @@ from mlxq.checkpoint.survey import is_expert_stack
 from mlxq.grid import Grid
 from mlxq.solvers.plain import nonzero
 
-PRIOR_TOKENS = 256
+PRIOR_TOKENS = 3072
 """Every expert starts from this many tokens' worth of what is known without its own."""
-
-SCORE_POWER = 1.0
 
 BUDGET_BYTES = 2 << 30
 """For the experts that are solved together. One expert is always taken, whatever it needs."""
@@ -53,11 +51,9 @@ def router_scores(caller: Call, bank: nn.Module, call: Call) -> mx.array:
     return mx.abs(slope[..., :: max(1, slope.shape[-1] // 16)]).mean(-1)
 
 
-def row_weights(scores: mx.array, tokens: mx.array | None = None, power: float | None = None) -> mx.array:
+def row_weights(scores: mx.array, tokens: mx.array | None = None, power: int = 1) -> mx.array:
     """Weights [T, k] of mean 1 for a bank's rows: by router score, and by `tokens` [T] if given."""
-    weights = (scores if 0 < float(scores.sum()) < float("inf") else mx.ones_like(scores)) ** (
-        power or SCORE_POWER
-    )
+    weights = (scores if 0 < float(scores.sum()) < float("inf") else mx.ones_like(scores)) ** power
     if tokens is not None:
         weights = weights * (tokens[:, None] / nonzero(weights.sum(-1, keepdims=True)))
     return weights / nonzero(weights.mean())
@@ -196,10 +192,12 @@ def solve_bank(
     teams: Mapping[str, list[str]],
     grids: Mapping[str, Grid],
     current: Mapping[str, mx.array],
+    metric: mx.array | None,
 ) -> tuple[dict[str, Solved], np.ndarray]:
     """Solve the `teams` of the source's `bank`, and answer `calls`: the source's, then the quantized model's.
 
     `importance` [T, k] weights the quantized model's rows. `current` holds its stacks as they are now.
+    `metric` [D, D] says what an error in the bank's output costs, which is its last stack's.
     Also returns how many tokens each expert saw.
     """
     source, student = Routing.of(calls[0]), Routing.of(calls[1])
@@ -228,8 +226,9 @@ def solve_bank(
                         ),
                         strict=True,
                     )
+                    metrics = {name: metric} if metric is not None and turn == len(stacks) - 1 else {}
                     team = {p: stacks[p].weight[chunk.start : chunk.stop] for p in teams[name]}
-                    fresh |= solve_team(team, grids, mx.stack(list(hs)), mx.stack(list(drifts)))
+                    fresh |= solve_team(team, grids, mx.stack(list(hs)), mx.stack(list(drifts)), metrics)
                     del hs, drifts
                 now = (
                     fresh[name].packed.decode() if name in fresh else current[name][chunk.start : chunk.stop]

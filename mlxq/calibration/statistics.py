@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import mlx.core as mx
 
 from mlxq.device.kernels import gram
 from mlxq.grid import Grid
 from mlxq.packing import Packed, concatenate
-from mlxq.solvers.calibrated import Solution, solve
+from mlxq.solvers.calibrated import output_gain, solve
 from mlxq.solvers.hessian import DAMPING
 from mlxq.solvers.plain import nonzero
 
@@ -18,9 +19,6 @@ LOUDEST = 4.0
 
 TIED_DAMPING = 0.1
 """A tied head is also a lookup table, whose every direction matters."""
-
-_SOLVE_WEIGHTS = 1 << 25
-"""Weights in one call of the solver. Rows are independent, so a large head goes in pieces."""
 
 
 def rows_of(x: mx.array) -> mx.array:
@@ -68,19 +66,15 @@ class Solved:
         return Solved(concatenate([p.packed for p in parts]), loss, plain, gain, sum(p.count for p in parts))
 
 
-def _share(solutions: list[Solution], rows: slice) -> Solved:
-    def joined(arrays: list[mx.array]) -> mx.array:
-        return mx.contiguous(mx.concatenate(arrays, 1)[:, rows])
-
-    first = solutions[0].packed
-    packed = Packed(
-        first.grid, **{n: joined([s.packed.arrays()[n] for s in solutions]) for n in first.arrays()}
+def _joint(metrics: list[mx.array | None]) -> mx.array | None:
+    """The block-diagonal metric of modules whose rows are stacked, each scaled so that their rows take turns."""
+    known = [metric / nonzero(mx.diagonal(metric).mean()) for metric in metrics if metric is not None]
+    if len(known) < len(metrics):
+        return None
+    ends = list(accumulate(map(len, known)))
+    return mx.concatenate(
+        [mx.pad(m, [(0, 0), (end - len(m), ends[-1] - end)]) for m, end in zip(known, ends, strict=True)]
     )
-    loss, plain, passed, whole = (
-        float(joined([getattr(s, name) for s in solutions]).sum())
-        for name in ("loss", "plain_loss", "passed", "whole")
-    )
-    return Solved(packed, loss, plain, passed / whole if whole else 1.0)
 
 
 def solve_team(
@@ -88,6 +82,7 @@ def solve_team(
     grids: Mapping[str, Grid],
     h: mx.array,
     drift: mx.array | None,
+    metrics: Mapping[str, mx.array],
     damping: float = DAMPING,
 ) -> dict[str, Solved]:
     """Solve weights [E, N, K] that share their inputs. Those on one grid go through the solver as one."""
@@ -97,12 +92,10 @@ def solve_team(
     solved = {}
     for (grid, _), paths in alike.items():
         stacked = mx.concatenate([weights[path] for path in paths], 1)
-        step = max(h.shape[-1], _SOLVE_WEIGHTS // h.shape[-1])
-        solutions = solve(
-            [stacked[:, i : i + step] for i in range(0, stacked.shape[1], step)], h, drift, grid, damping
-        )
-        start = 0
-        for path in paths:
-            solved[path] = _share(solutions, slice(start, start + weights[path].shape[1]))
-            start += weights[path].shape[1]
+        solution = solve(stacked, h, drift, grid, _joint([metrics.get(path) for path in paths]), damping)
+        for path, end in zip(paths, accumulate(weights[path].shape[1] for path in paths), strict=True):
+            own = solution.take(slice(end - weights[path].shape[1], end))
+            mx.eval(own.packed.arrays())
+            losses = float(own.loss.sum()), float(own.plain_loss.sum())
+            solved[path] = Solved(own.packed, *losses, output_gain(weights[path], own.packed, h))
     return solved

@@ -36,6 +36,12 @@ def output_config(source: Config, layout: Layout, grids: Mapping[str, Grid]) -> 
     return config
 
 
+def is_entry(entry: object) -> bool:
+    """Whether this is a module's full entry, with nothing else in it."""
+    kinds = {key: type(value) for key, value in entry.items()} if isinstance(entry, dict) else None
+    return kinds == {"group_size": int, "bits": int, "mode": str}
+
+
 def portability_findings(config: Config, names: set[str]) -> Iterator[str]:
     """What in `config` would break a loader other than mlx-lm, given the stored tensors' names."""
     quantized = {name.removesuffix(".scales") for name in names if name.endswith(".scales")}
@@ -55,6 +61,5 @@ def portability_findings(config: Config, names: set[str]) -> Iterator[str]:
     for key in sorted(set(block) - fields - quantized):
         yield f"config.json: quantization holds {key}, which is not a quantized module"
     for path in sorted(quantized):
-        entry = block.get(path)
-        if not isinstance(entry, dict) or set(entry) != fields or None in entry.values():
+        if not is_entry(block.get(path)):
             yield f"config.json: {path} needs an entry of exactly group_size, bits and mode"

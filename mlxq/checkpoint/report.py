@@ -75,6 +75,11 @@ def read_report(folder: Path) -> Report:
     missing += [
         key for key in ("source", "modules", "files", "dropped") if not isinstance(report.get(key), dict)
     ]
+    for path, module in () if missing else report["modules"].items():
+        if not isinstance(module, dict) or ModuleReport.__required_keys__ - set(module):
+            missing.append(f"the figures of {path}")
+    if not missing and SourceReport.__required_keys__ - set(report["source"]):
+        missing.append("the source's name")
     if missing:
         raise MlxqError(
             f"{folder / REPORT} is damaged: it lacks {missing[0]}. Quantize or download it again."

@@ -102,6 +102,8 @@ class Workspace:
         used = sum(path.stat().st_blocks * 512 for path in self.root.rglob("*"))
         free = shutil.disk_usage(self.root).free
         if free < total - used:
+            if not any(self.staged.iterdir()):
+                self.clear()
             raise MlxqError(
                 f"{self.output} needs {(total - used) / 1e6:,.0f} MB more, and its disk has {free / 1e6:,.0f} MB "
                 "free. Make room, or choose another disk with -o."

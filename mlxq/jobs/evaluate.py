@@ -18,7 +18,7 @@ from mlxq.calibration.experts import indices_of
 from mlxq.calibration.lockstep import Call, Site, intercepted
 from mlxq.checkpoint.architecture import blocks_of, load_stock, load_tokenizer
 from mlxq.checkpoint.report import REPORT, read_report
-from mlxq.checkpoint.source import Source
+from mlxq.checkpoint.source import Source, is_export
 from mlxq.checkpoint.tensors import read_json
 from mlxq.checkpoint.workspace import write_file
 from mlxq.device.kernels import batch_kernels, probabilities
@@ -133,9 +133,7 @@ def _load(folder: Path, trust_remote_code: bool) -> tuple[nn.Module, int]:
     if not folder.is_dir():
         raise MlxqError(f"There is no folder {folder}. Give a model folder; download a Hub model first.")
     config = read_json(folder / "config.json")
-    if any(folder.glob("model*.safetensors")) and (
-        "quantization" in config or "quantization_config" not in config
-    ):
+    if not is_export(folder) and ("quantization" in config or "quantization_config" not in config):
         model = load_stock(folder, trust_remote_code)
         return model, sum(array.nbytes for _, array in tree_flatten(model.parameters()))
     files = [path for path in folder.iterdir() if path.suffix in (".safetensors", ".quant", ".bin")]

@@ -10,7 +10,7 @@ from typing import Any, cast
 from mlxq.calibration.calibrate import FEW_TOKENS
 from mlxq.checkpoint.architecture import config_text
 from mlxq.checkpoint.config import output_config
-from mlxq.checkpoint.location import side_files
+from mlxq.checkpoint.location import is_side_file, side_files
 from mlxq.checkpoint.report import FORMAT_VERSION, RECIPE, REPORT, Report
 from mlxq.checkpoint.source import Source, sha256
 from mlxq.checkpoint.tensors import INDEX
@@ -31,6 +31,14 @@ def stage_side_files(source: Source, plan: Plan, folder: Path) -> None:
     for name in side_files(source.folder):
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(source.folder / name, folder / name)
+    known = ("config.json", "README.md", ".safetensors", ".index.json", ".quant", "manifest.json", ".bin")
+    others = [
+        name
+        for name in source.location.files
+        if not (name.startswith((".", "mlxq-")) or name.endswith(known))
+    ]
+    if left := [name for name in others if (source.folder / name).is_file() and not is_side_file(name)]:
+        notice(f"Not copied, since no loader reads them: {', '.join(left[:8])}{', ...' * (len(left) > 8)}.")
     grids = {row.module.path: row.grid for row in plan.rows if row.grid}
     (folder / "config.json").write_text(config_text(output_config(source.config, plan.layout, grids)))
 
@@ -55,6 +63,10 @@ def _closing_notes(
         notes.append(
             f"{starved} of {experts} experts saw fewer than {FEW_TOKENS} tokens. "
             "More --calibration-tokens, or text like what the model will read, would serve them better."
+        )
+    if tried := [step["tuned"] for step in steps if step.get("tuned") is not None]:
+        notes.append(
+            f"Gradient tuning did better on held-out windows in {sum(tried)} of {len(tried)} blocks, and was kept there."
         )
     return notes
 

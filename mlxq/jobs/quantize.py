@@ -2,11 +2,13 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mlxq.calibration.schedule import Schedule, schedule
+from mlxq.calibration.tokens import WINDOW
+from mlxq.calibration.tuning import Tuning
 from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.location import side_files
 from mlxq.checkpoint.report import REPORT, Report, read_report
@@ -46,6 +48,7 @@ class _Calibration:
     excluded: dict[str, str]
     """The modules that would be calibrated if they could, and why they cannot."""
     paths: set[str]
+    tuning: Tuning | None
 
 
 def _wants_calibration(plan: Plan, source: Source) -> dict[str, Grid]:
@@ -53,7 +56,9 @@ def _wants_calibration(plan: Plan, source: Source) -> dict[str, Grid]:
     return {p: g for p, g in rounded.items() if g.bits <= MOST_BITS and source.stored(p, g) is None}
 
 
-def _prepare_calibration(source: Source, wanted: dict[str, Grid], text: CalibrationText) -> _Calibration:
+def _prepare_calibration(
+    source: Source, wanted: dict[str, Grid], text: CalibrationText, tuning: Tuning | None
+) -> _Calibration:
     walk = schedule(source)
     excluded = {path: walk.excluded[path] for path in wanted if path in walk.excluded}
     excluded |= {
@@ -61,7 +66,7 @@ def _prepare_calibration(source: Source, wanted: dict[str, Grid], text: Calibrat
         for path, grid in wanted.items()
         if grid.mode != "affine"
     }
-    return _Calibration(walk, text, excluded, set(wanted) - set(excluded))
+    return _Calibration(walk, text, excluded, set(wanted) - set(excluded), tuning)
 
 
 def _finished(output: Path, inputs: str) -> Report | None:
@@ -86,6 +91,8 @@ def _write(
     width = max(min(module.shape) for module in plan.layout.modules if len(module.shape) == 2)
     # Hidden states of both models, saved after one block while those of the block before still stand.
     states = 16 * calibration.text.size * width if calibration else 0
+    if calibration and calibration.tuning:  # every block's inputs, until the backward pass has used them
+        states += 4 * calibration.text.size * width * len(calibration.schedule.blocks)
     space.require_space(plan.nbytes + side + states + _SPARE_BYTES)
     stage_side_files(source, plan, space.staged)
     grids = {row.module.path: row.grid for row in plan.rows if row.grid}
@@ -97,7 +104,7 @@ def _write(
     if calibration:
         windows = calibration.text.windows(source, space.root, progress)
         header = header | {"$calibration": calibration.text.record(windows)}
-        rounder.write_calibrated(calibration.schedule, windows, space.root)
+        rounder.write_calibrated(calibration.schedule, windows, space.root, calibration.tuning)
     writer.finish(plan.layout.size)
     report = describe(
         source, plan, space.staged, writer.steps, header, calibration.excluded if calibration else {}, inputs
@@ -153,15 +160,22 @@ def quantize(
     for note in [*plan.notes, *dropped_notes(source)]:
         notice(note)
 
-    prepared = None
+    header: dict[str, Any] = {"$method": method}
+    prepared, tuning = None, None
     if method != "rtn" and (wanted := _wants_calibration(plan, source)):
-        text = calibration_text(source, calibration, calibration_tokens, rules.calibration if rules else {})
-        prepared = _prepare_calibration(source, wanted, text)
+        recorded = dict(rules.calibration) if rules else {}
+        if method == "tuned":
+            settings = dict(rules.tuning) if rules else {}
+            if "nsamples" in settings:
+                recorded.setdefault("tokens", settings.pop("nsamples") * WINDOW)
+            tuning = Tuning(**settings)
+            header["$tuning"] = asdict(tuning)
+        text = calibration_text(source, calibration, calibration_tokens, recorded)
+        prepared = _prepare_calibration(source, wanted, text, tuning)
     else:
         load_tokenizer(source.folder, trust_remote_code)
-    if not prepared and (calibration or calibration_tokens):
-        notice("Nothing in this run is calibrated, so the calibration options are not used.")
-    header: dict[str, Any] = {"$method": method}
+        if calibration or calibration_tokens:
+            notice("Nothing in this run is calibrated, so the calibration options are not used.")
 
     with workspace(output) as space:
         parts = [

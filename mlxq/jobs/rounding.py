@@ -9,7 +9,9 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlxq.calibration.calibrate import calibrate
+from mlxq.calibration.gradients import measure_sensitivities
 from mlxq.calibration.schedule import Schedule
+from mlxq.calibration.tuning import Tuning
 from mlxq.checkpoint.shards import ShardWriter
 from mlxq.checkpoint.source import Source
 from mlxq.checkpoint.survey import quantize_modules
@@ -91,21 +93,31 @@ class Rounder:
             p: take_packed(tensors, p, grid) for p, grid in self.grids.items() if f"{p}.weight" in tensors
         }
 
-    def write_calibrated(self, schedule: Schedule, windows: mx.array, folder: Path) -> None:
+    def write_calibrated(
+        self, schedule: Schedule, windows: mx.array, folder: Path, tuning: Tuning | None
+    ) -> None:
         """Walk the model and write the modules that are still missing, one commit a block."""
         missing = {f"{path}.weight" for path in self.grids if f"{path}.weight" not in self.writer}
         if not missing:
             return
         weights = {name: array for name, array in self.source.weights().items() if name in missing}
+        if tuning:
+            measure_sensitivities(self.source, schedule, windows, folder, True, self.progress)
         finished, total = sum("experts" in step for step in self.writer.steps), len(schedule.blocks) + 1
         self.progress("Calibrating", finished, total)
-        for step in calibrate(self.source, schedule, self.grids, self._written(), windows, folder, finished):
+        for step in calibrate(
+            self.source, schedule, self.grids, self._written(), windows, folder, finished, tuning
+        ):
             modules = {}
             for path, solved in step.solved.items():
                 error = relative_error(read_weight(path, weights.pop(f"{path}.weight")), solved.packed)
                 ratio = solved.loss / solved.plain_loss if solved.plain_loss else 1.0
                 figures = {"output_error": _rounded(ratio), "gain": _rounded(solved.gain / solved.count)}
-                modules |= self._write(path, solved.packed, "calibrated", error, **figures)
-            self.writer.commit({"modules": modules, "experts": step.experts, "starved": step.starved})
+                modules |= self._write(
+                    path, solved.packed, "tuned" if tuning else "calibrated", error, **figures
+                )
+            self.writer.commit(
+                {"modules": modules, "experts": step.experts, "starved": step.starved, "tuned": step.tuned}
+            )
             finished += 1
             self.progress("Calibrating", finished, total)

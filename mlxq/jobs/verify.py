@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from mlxq.calibration.walk import streamed_logits, trace
 from mlxq.checkpoint.architecture import blocks_of, load_stock, load_tokenizer, summary
-from mlxq.checkpoint.config import portability_findings
+from mlxq.checkpoint.config import is_entry, portability_findings
 from mlxq.checkpoint.report import RECIPE, REPORT, Report, read_report
 from mlxq.checkpoint.source import Source, sha256
 from mlxq.checkpoint.survey import is_expert_stack
@@ -47,12 +47,10 @@ def _tensors(folder: Path) -> dict[str, mx.array]:
 
 
 def _grids(folder: Path) -> dict[str, Grid]:
-    block = read_json(folder / "config.json").get("quantization") or {}
-    entries = {path: entry for path, entry in block.items() if isinstance(entry, dict)}
-    return {
-        p: Grid(e.get("bits", 4), e.get("group_size", 64), e.get("mode", "affine"))
-        for p, e in entries.items()
-    }
+    """The config's well-formed entries. `portability_findings` speaks of the others."""
+    block = read_json(folder / "config.json").get("quantization")
+    entries = block.items() if isinstance(block, dict) else ()
+    return {path: Grid(**entry) for path, entry in entries if is_entry(entry)}
 
 
 def checksum_findings(folder: Path, report: Report) -> Iterator[str]:

@@ -88,7 +88,7 @@ def make_plan(recipe: Recipe | None, layout: Layout) -> Plan:
     """Give every module its grid. With no recipe, each keeps the one that it is stored on."""
     if recipe is None and not any(module.stored for module in layout.modules):
         raise MlxqError(
-            "The model is not quantized, so it needs a recipe. Give one, such as --recipe 4bit; "
+            "No module has a grid to keep, so it needs a recipe. Give one, such as --recipe 4bit; "
             "`mlxq recipes` lists the bundled ones."
         )
     claims, notes = match_rules(recipe, layout) if recipe else ([[] for _ in layout.modules], [])

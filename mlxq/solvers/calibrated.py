@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxq.grid import Grid
-from mlxq.packing import Packed, pack
+from mlxq.packing import Packed, concatenate, pack
 from mlxq.solvers.groups import fit_grid, least_squares, sweep
 from mlxq.solvers.hessian import DAMPING, Factored, factor, take_rows
 from mlxq.solvers.plain import as_stored, overflows, round_plain
 
-REPAIR = 0.5
+REPAIR = 0.4
 """How much of the error in its inputs a layer sets out to undo."""
 
 REFINEMENTS = 1
@@ -22,7 +22,15 @@ REFINEMENTS = 1
 MOST_BITS = 6
 """At more bits than this, plain rounding loses too little for calibration to matter."""
 
-_GAIN_STRIDE = 32
+BANDS = 6
+
+OUTPUT_DAMPING = 0.1
+"""Added to the diagonal of an output metric, as a share of that diagonal."""
+
+_MOST_WEIGHTS = 1 << 25
+"""A large head goes through in pieces of about this size."""
+
+_GAIN_ROWS = 32
 
 
 @dataclass
@@ -48,9 +56,17 @@ class Solution:
     """[E, N]: each row's objective."""
     plain_loss: mx.array
     """[E, N]: the same for plain rounding."""
-    passed: mx.array
-    whole: mx.array
-    """[E, N], zero but for a sample of rows: the source's output times the quantized one, and times itself."""
+
+    @staticmethod
+    def join(parts: Sequence["Solution"]) -> "Solution":
+        """Along the rows."""
+        losses = mx.concatenate([p.loss for p in parts], 1), mx.concatenate([p.plain_loss for p in parts], 1)
+        return Solution(concatenate([part.packed for part in parts], 1), *losses)
+
+    def take(self, rows: slice | mx.array) -> "Solution":
+        return Solution(
+            self.packed.map(lambda a: mx.contiguous(a[:, rows])), self.loss[:, rows], self.plain_loss[:, rows]
+        )
 
 
 def feed_back(target: mx.array, upper: mx.array, grid: Grid, top: mx.array, dtype: mx.Dtype) -> Rounding:
@@ -128,18 +144,13 @@ def in_order(weight: mx.array, factored: Factored) -> mx.array:
     return take_rows(weight.swapaxes(1, 2), factored.order).astype(mx.float32)
 
 
-def _solve(weight: mx.array, factored: Factored, drift: mx.array | None, grid: Grid) -> Solution:
-    upper, dtype, top = factored.upper, weight.dtype, mx.array(float(grid.top))
-    target = source = in_order(weight, factored)
-    if drift is not None:
-        pull = take_rows(drift, factored.order) @ weight.astype(mx.float32).swapaxes(1, 2)
-        target = mx.addmm(source, upper.swapaxes(1, 2), upper @ pull, alpha=REPAIR)
-    mx.eval(target)
-    result = feed_back(target, upper, grid, top, dtype)
+def _round(weight: mx.array, target: mx.array, factored: Factored, grid: Grid) -> Solution:
+    """Round towards `target`. A row on which plain rounding of `weight` comes closer gets plain rounding."""
+    dtype, top = weight.dtype, mx.array(float(grid.top))
+    result = feed_back(target, factored.upper, grid, top, dtype)
     for _ in range(REFINEMENTS):
         refine(result, target, factored.damped, grid, top, dtype)
     packed, loss = _packed(result, factored.order, grid, dtype), result.loss[:, 0]
-
     plain, _ = round_plain(weight, grid)
     miss = target - in_order(plain.decode(), factored)
     plain_loss = (miss * (factored.damped @ miss)).sum(1)
@@ -149,25 +160,63 @@ def _solve(weight: mx.array, factored: Factored, drift: mx.array | None, grid: G
             name: mx.where(better[..., None], a, plain.arrays()[name]) for name, a in packed.arrays().items()
         }
         packed, loss = Packed(grid, **rows), mx.where(better, loss, plain_loss)
+    mx.eval(packed.arrays(), loss)
+    return Solution(packed, loss, plain_loss)
 
-    sample = slice(None, None, _GAIN_STRIDE)
-    output = factored.damped @ source[..., sample]
-    passed, whole = mx.zeros_like(loss), mx.zeros_like(loss)
-    passed[:, sample] = (in_order(packed.map(lambda a: a[:, sample]).decode(), factored) * output).sum(1)
-    whole[:, sample] = (source[..., sample] * output).sum(1)
-    mx.eval(packed.arrays(), loss, passed, whole)
-    return Solution(packed, loss, plain_loss, passed, whole)
+
+def _round_rows_in_turn(
+    weight: mx.array, target: mx.array, factored: Factored, grid: Grid, metric: mx.array
+) -> Solution:
+    """Error feedback across rows too: each band of rows makes up for the bands before it, under `metric`."""
+    rows = factor((metric + OUTPUT_DAMPING * mx.diag(mx.diagonal(metric)))[None], 1, 1e-4)
+    order, upper = rows.order[0], rows.upper[0]
+    weight, target = weight[:, order], target.swapaxes(1, 2)[:, order]
+    parts, step = [], -(-len(order) // BANDS)
+    for start in range(0, len(order), step):
+        band = slice(start, start + step)
+        parts.append(_round(weight[:, band], mx.contiguous(target[:, :step].swapaxes(1, 2)), factored, grid))
+        if target.shape[1] > step:
+            change = in_order(parts[-1].packed.decode(), factored).swapaxes(1, 2) - target[:, :step]
+            inverse = mx.linalg.tri_inv(upper[band, band], upper=True, stream=mx.Device(mx.cpu))
+            target = target[:, step:] + (inverse @ upper[band, start + step :]).T @ change
+    return Solution.join(parts).take(mx.argsort(order))
 
 
 def solve(
-    weights: Sequence[mx.array], h: mx.array, drift: mx.array | None, grid: Grid, damping: float = DAMPING
-) -> list[Solution]:
+    weight: mx.array,
+    h: mx.array,
+    drift: mx.array | None,
+    grid: Grid,
+    metric: mx.array | None = None,
+    damping: float = DAMPING,
+) -> Solution:
     """Quantize weights [E, N, K] whose inputs X have `h` = XᵀX, and `drift` = Xᵀ(X₀ − X) to the source's X₀.
 
-    A row on which plain rounding has the lower objective gets plain rounding.
+    `metric` [N, N] says what an error in the outputs costs. With none, the rows are independent.
     """
     factored = factor(h, grid.group_size, damping)
-    return [_solve(weight, factored, drift, grid) for weight in weights]
+    parts, step = [], max(h.shape[-1], _MOST_WEIGHTS // h.shape[-1])
+    for start in range(0, weight.shape[1], step):
+        rows = slice(start, start + step)
+        target = in_order(weight[:, rows], factored)
+        if drift is not None:
+            pull = take_rows(drift, factored.order) @ weight[:, rows].astype(mx.float32).swapaxes(1, 2)
+            target = mx.addmm(target, factored.upper.swapaxes(1, 2), factored.upper @ pull, alpha=REPAIR)
+        mx.eval(target)
+        if metric is None:
+            parts.append(_round(weight[:, rows], target, factored, grid))
+        else:
+            parts.append(_round_rows_in_turn(weight[:, rows], target, factored, grid, metric[rows, rows]))
+    return Solution.join(parts)
+
+
+def output_gain(weight: mx.array, packed: Packed, h: mx.array) -> float:
+    """How much of the source's output the quantized weight passes on, from a sample of rows. 1 is all."""
+    rows = slice(None, None, max(1, weight.shape[1] // _GAIN_ROWS))
+    source = weight[:, rows].astype(mx.float32)
+    output = source @ h
+    whole = float((source * output).sum())
+    return float((packed.map(lambda a: a[:, rows]).decode() * output).sum()) / whole if whole else 1.0
 
 
 def trial_errors(

@@ -12,6 +12,9 @@ from mlxq.solvers.plain import nonzero
 _RUN = 8
 """Columns that pass their errors on one by one, before a single product passes them to the rest."""
 
+_CLIPS = (0.2, 0.8)
+"""What is cut from either end of a group's range, in steps of its grid or thereabouts."""
+
 
 def nearest(position: mx.array, top: mx.array) -> mx.array:
     return mx.clip(position + 0.5, 0, top).astype(mx.uint8).astype(mx.float32)
@@ -45,11 +48,7 @@ def _starts(v: mx.array, grid: Grid, top: mx.array) -> list[tuple[mx.array, mx.a
         scales = [scale * (1 - share * slack) for share in (-0.5, 0, 0.5, 1)]
         return [(scale, scale * -half) for scale in scales]
     cut = (high - low) * slack
-    return [((high - low - (a + b) * cut) / top, low + a * cut) for a, b in STARTS]
-
-
-STARTS = ((0.1, 0.1), (0.1, 0.6), (0.6, 0.1), (0.6, 0.6))
-ITERATIONS = 1
+    return [((high - low - (a + b) * cut) / top, low + a * cut) for a in _CLIPS for b in _CLIPS]
 
 
 def fit_grid(v: mx.array, importance: mx.array, grid: Grid, top: mx.array) -> tuple[mx.array, mx.array]:
@@ -66,9 +65,7 @@ def fit_grid(v: mx.array, importance: mx.array, grid: Grid, top: mx.array) -> tu
         scale, bias, gain = (
             mx.where(other[2] > gain, a, b) for a, b in zip(other, (scale, bias, gain), strict=True)
         )
-    for _ in range(ITERATIONS):
-        scale, bias, _ = improve(scale, bias)
-    return scale, bias
+    return improve(scale, bias)[:2]
 
 
 def sweep(

@@ -1,0 +1,165 @@
+"""Packing, and the plain, exact and calibrated solvers, on arrays alone."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mlxq.device.blas import use_openblas
+from mlxq.grid import AFFINE_BITS, FLOAT_MODES, Grid
+from mlxq.packing import Packed, pack, unpack
+from mlxq.solvers.calibrated import solve, trial_errors
+from mlxq.solvers.exact import fit_exact, is_exact
+from mlxq.solvers.hessian import factor
+from mlxq.solvers.plain import is_finite, overflows, relative_error, round_plain
+
+DTYPES = [mx.bfloat16, mx.float16, mx.float32]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    use_openblas()
+    mx.random.seed(0)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.sampled_from(AFFINE_BITS), st.integers(1, 3), st.integers(1, 4), st.integers(0, 2**31))
+def test_pack_is_the_layout_that_mlx_reads(bits, rows, groups, seed):
+    codes = mx.array(np.random.default_rng(seed).integers(0, 2**bits, (rows, 32 * groups), np.uint8))
+    words, ones = pack(codes, bits), mx.ones((rows, groups))
+    assert mx.array_equal(mx.dequantize(words, ones, ones * 0, 32, bits), codes)
+    assert mx.array_equal(unpack(words, bits), codes)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("bits", AFFINE_BITS)
+def test_plain_rounding_has_the_grid_of_mx_quantize_and_no_more_error(bits, dtype):
+    weight = mx.random.normal((3, 16, 128)).astype(dtype)
+    stock = Packed(Grid(bits), *mx.quantize(weight, 64, bits))
+    ours, error = round_plain(weight, Grid(bits))
+    assert mx.allclose(ours.scales, stock.scales, rtol=1e-2) and mx.array_equal(ours.biases, stock.biases)
+    assert error == pytest.approx(relative_error(weight, ours), rel=1e-3)
+    assert error <= relative_error(weight, stock) * (0.9 if (bits, dtype) == (8, mx.bfloat16) else 1.001)
+
+
+@pytest.mark.parametrize("mode", FLOAT_MODES)
+def test_floating_point_modes_are_mlx_own(mode):
+    grid, weight = Grid(*FLOAT_MODES[mode], mode), mx.random.normal((8, 64)).astype(mx.bfloat16)
+    packed, error = round_plain(weight, grid)
+    assert mx.array_equal(packed.weight, mx.quantize(weight, mode=mode)[0]) and 0 < error < 0.05
+    assert sum(a.nbytes for a in packed.arrays().values()) == grid.nbytes(weight.shape, 2)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("value", [mx.nan, mx.inf, -mx.inf])
+def test_values_that_are_not_finite_are_seen(dtype, value):
+    array = mx.full((4, 8), -6e4, dtype)
+    assert is_finite(array)
+    array[2, 3] = value
+    assert not is_finite(array)
+
+
+def test_a_float16_group_that_would_dequantize_to_infinity_is_seen():
+    weight = mx.array([[-6e4, 6e4] * 32], mx.float16)
+    assert overflows(round_plain(weight, Grid(4))[0]) and not overflows(round_plain(weight / 4, Grid(4))[0])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("scales", [(1, 1, 1), (16, 1, 1), (16, 4, 1)], ids=["tensor", "row", "group"])
+@pytest.mark.parametrize(("values", "bits"), [((-1, -0.0, 0, 1), 2), ((-1, 1), 1), ((0, 1), 1)])
+def test_ternary_and_binary_weights_are_exact(values, bits, scales, dtype):
+    signs = mx.array(values, mx.float32)[mx.random.randint(0, len(values), (16, 4, 64))]
+    signs[0, 0], signs[1, 0] = values[0], values[-1]
+    weight = (signs * mx.random.uniform(0.01, 1, scales)).reshape(16, 256).astype(dtype)
+    packed = fit_exact(weight, Grid(bits))
+    assert mx.array_equal(mx.dequantize(packed.weight, packed.scales, packed.biases, 64, bits), weight)
+    assert not is_exact(weight + 0.5, packed)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("bits", AFFINE_BITS)
+def test_dequantized_weights_are_exact_and_ordinary_ones_are_not(bits, dtype):
+    ordinary = (mx.random.normal((8, 128)) * 0.02).astype(dtype)
+    weight = mx.dequantize(*mx.quantize(ordinary, 64, bits), 64, bits)
+    assert mx.array_equal(fit_exact(weight, Grid(bits)).dequantize(dtype), weight)
+    assert fit_exact(ordinary, Grid(bits)) is None
+
+
+def test_one_value_off_the_grid_is_not_exact():
+    weight = mx.random.randint(-1, 2, (64, 128)).astype(mx.bfloat16)
+    weight[-1, -1] = 0.37
+    assert fit_exact(weight, Grid(2)) is None
+
+
+def correlated(tokens, width):
+    return mx.random.normal((tokens, width)) @ (
+        mx.random.normal((width, width)) * mx.random.uniform(shape=(width, 1)) ** 3
+    )
+
+
+def output_error(x, weight, packed):
+    return float(mx.square(x @ (packed.decode()[0] - weight[0]).T).sum())
+
+
+@pytest.mark.parametrize(
+    "grid", [*map(Grid, (1, 2, 3, 4, 5, 6)), Grid(4, 32), Grid(4, 128), Grid(3, symmetric=True)], ids=str
+)
+def test_calibrated_rounding_halves_the_output_error(grid):
+    x, weight = correlated(1024, 128), mx.random.normal((1, 24, 128)).astype(mx.bfloat16)
+    solution = solve(weight, (x.T @ x)[None], None, grid)
+    error = output_error(x, weight, solution.packed)
+    assert error < 0.5 * output_error(x, weight, round_plain(weight, grid)[0])
+    assert error <= float(solution.loss.sum()) and mx.all(solution.loss <= solution.plain_loss)
+    if grid.symmetric:
+        assert mx.array_equal(solution.packed.biases, solution.packed.scales * -4)
+
+
+def test_a_layer_repairs_error_in_its_inputs():
+    source, weight = correlated(1024, 64), mx.random.normal((1, 16, 64))
+    x = 0.8 * source
+
+    def miss(drift):
+        packed = solve(weight, (x.T @ x)[None], drift, Grid(6)).packed
+        return float(mx.square(x @ packed.decode()[0].T - source @ weight[0].T).sum())
+
+    assert miss((x.T @ (source - x))[None]) < 0.4 * miss(None)
+
+
+def test_an_output_metric_moves_the_error_to_where_it_costs_less():
+    x, g, weight = correlated(512, 64), correlated(512, 96), mx.random.normal((1, 96, 64))
+
+    def cost(metric):
+        packed = solve(weight, (x.T @ x)[None], None, Grid(4), metric).packed
+        return float(mx.square(x @ (packed.decode()[0] - weight[0]).T @ g.T).sum())
+
+    assert cost(g.T @ g) < 0.8 * cost(None)
+
+
+def test_dead_columns_constant_rows_and_unseen_experts_stay_finite():
+    x = correlated(16, 64) * (mx.arange(64) % 3 > 0)
+    weight = mx.random.normal((2, 8, 64)).astype(mx.float16)
+    weight[:, 0], weight[:, 1] = 0, 0.5
+    solution = solve(weight, mx.stack([x.T @ x, mx.zeros((64, 64))]), mx.zeros((2, 64, 64)), Grid(4))
+    assert relative_error(weight, solution.packed) < 0.05
+    assert mx.allclose(solution.packed.decode()[:, :2], weight[:, :2], atol=1e-4)
+
+
+def test_damping_grows_until_cholesky_holds():
+    h = mx.eye(64)
+    h[0, 1] = h[1, 0] = 3.0
+    factored = factor(mx.stack([h, mx.eye(64)]), 64)
+    assert mx.allclose(
+        factored.upper.swapaxes(1, 2) @ factored.upper @ factored.damped, mx.eye(64), atol=1e-4
+    )
+    assert [round(float(m[0, 0]), 2) for m in factored.damped] == [11.0, 1.01]
+    with pytest.raises(FloatingPointError):
+        factor(h[None] * mx.nan, 64)
+
+
+def test_a_trial_has_the_errors_of_the_real_solver():
+    x, weight = correlated(512, 64), mx.random.normal((1, 32, 64)).astype(mx.bfloat16)
+    h = (x.T @ x)[None]
+    for bits, error in zip((2, 4), trial_errors(weight, h, 32, (2, 4), 0.01), strict=True):
+        real = output_error(x, weight, solve(weight, h, None, Grid(bits, 32)).packed)
+        assert float(mx.square(x @ error[0].T).sum()) == pytest.approx(real, rel=0.1)
