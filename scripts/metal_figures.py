@@ -10,11 +10,13 @@ from pathlib import Path
 import mlx.core as mx
 import psutil
 
+import mlxq
+
 
 def hardware() -> str:
     chip = mx.device_info().get("device_name", platform.machine())
     system = f"macOS {platform.mac_ver()[0]}" if sys.platform == "darwin" else platform.system()
-    packages = ", ".join(f"{name} {version(name)}" for name in ("mlxq", "mlx", "mlx-lm"))
+    packages = f"mlxq {mlxq.__version__}, mlx {version('mlx')}, mlx-lm {version('mlx-lm')}"
     memory = psutil.virtual_memory().total / 2**30
     return f"{chip}, {memory:.0f} GiB, {system}, Python {platform.python_version()}, {packages}"
 

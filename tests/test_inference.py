@@ -48,7 +48,8 @@ def test_every_width_and_mode_gives_mlx_lm_s_logits(tmp_path, architecture):
     assert mx.abs(logits(model) - reference(tmp_path)).max() < 1e-3
 
 
-def test_weights_larger_than_one_chunk(tmp_path, monkeypatch):
+def test_weights_that_take_several_chunks_and_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr(inference, "_SHARE", 1000)
     monkeypatch.setattr(inference, "_CHUNK", 3000)
     monkeypatch.setattr(inference, "_block_rows", inference._block_rows.__wrapped__)
     model = prepared(make_mixed(tmp_path, dtype=mx.float16, attention_bias=True))

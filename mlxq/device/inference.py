@@ -27,8 +27,18 @@ from mlxq.progress import Progress, notice, silent
 _CHUNK = 2**18
 """Weights that are handled at a time: in float32, what a core's own cache holds."""
 
+_SHARE = 2**18
+"""The fewest weights that are worth handing to another core."""
+
 _MEMORY_SHARE = 0.8
 """Of free memory, what the weights may take. The rest is for the KV cache and activations."""
+
+
+@cache
+def _streams() -> list[mx.ThreadLocalStream | None]:
+    """The current stream and one for each further core: each stream is a thread."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return [None, *(mx.new_thread_local_stream(mx.cpu) for _ in range(min(cores, 8) - 1))]
 
 
 @cache
@@ -44,7 +54,14 @@ def _product(x: mx.array, weight: mx.array) -> mx.array:
         return x @ weight.T
     # For one token, sgemm spends most of its time repacking a large matrix. Small ones it reads in place.
     blocks = weight.reshape(-1, _block_rows(outputs, inputs), inputs)
-    return (x.reshape(1, inputs) @ blocks.swapaxes(1, 2)).reshape(*x.shape[:-1], outputs)
+    row, blocks = x.reshape(1, inputs), blocks.swapaxes(1, 2)
+    # OpenBLAS gives small products one core, and one core cannot draw all of the memory's bandwidth.
+    parts = min(weight.size // _SHARE, len(blocks), len(_streams()))
+    if parts < 2:
+        return (row @ blocks).reshape(*x.shape[:-1], outputs)
+    spans = pairwise(len(blocks) * part // parts for part in range(parts + 1))
+    products = [mx.matmul(row, blocks[a:b], stream=s) for (a, b), s in zip(spans, _streams(), strict=False)]
+    return mx.concatenate(products).reshape(*x.shape[:-1], outputs)
 
 
 class _Linear(nn.Linear):

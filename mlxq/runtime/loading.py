@@ -37,8 +37,8 @@ def _check_kv_quantization(name: str, model: nn.Module, settings: Settings) -> N
         model(token, cache=cache)
     except Exception as error:
         raise MlxqError(
-            f"mlx-lm cannot quantize the KV cache of {name} to {bits} bits in groups of {group_size}: "
-            f"{summary(error, 160)} Leave out --kv-bits, or try a smaller --kv-group-size."
+            f"mlx-lm cannot quantize the KV cache of {name} to {bits} bits in groups of {group_size} "
+            f"({summary(error, 160)}). Leave out --kv-bits, or try a smaller --kv-group-size."
         ) from error
 
 
