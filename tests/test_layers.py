@@ -41,7 +41,8 @@ def test_only_the_command_line_uses_click():
 
 
 def test_recipes_and_help_load_without_mlx():
-    code = "import sys, mlxq.recipe, mlxq.cli; mlxq.cli.main(['-h'], standalone_mode=False); print('mlx' in sys.modules)"
+    code = "import sys, mlxq.recipe, mlxq.cli; mlxq.cli.main(['-h'], standalone_mode=False)"
+    code += "; print('mlx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.endswith(
         "False\n"
     )

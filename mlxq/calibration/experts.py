@@ -27,7 +27,7 @@ _MOST_WEIGHTS = 1 << 22
 
 
 def experts_at_once(rows: int, width: int, tokens: int) -> int:
-    """How many experts of `rows` x `width` with `tokens` tokens each fit the budget, with the solver's copies."""
+    """How many experts of `rows` x `width` and `tokens` tokens fit the budget, with the solver's copies."""
     each = 4 * (8 * width * width + 8 * rows * width + 4 * tokens * width)
     return max(1, min(BUDGET_BYTES // each, 2 * _MOST_WEIGHTS // (rows * width)))
 

@@ -6,6 +6,7 @@ module's output then costs ½ (g · e)² of KL in expectation, where g is the gr
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -120,7 +121,7 @@ class _Recorder:
 def _forward(
     model: nn.Module, batches: list[mx.array], folder: Path, tick: Callable[[], None]
 ) -> tuple[dict[str, list[Call]], list[mx.array]]:
-    """Save each block's inputs. Returns its calls, with only the shapes of their hidden states, and the last outputs."""
+    """Save each block's inputs. Returns its calls, with hollow hidden states, and the last outputs."""
     blocks, kept = blocks_of(model), {}
     walk.materialize_ends(model)
     with Lockstep(walk.forward_passes(model, batches), walk.block_sites(model)) as run:
@@ -140,10 +141,8 @@ def _forward(
     return kept, [walk.hidden(call.output) for call in calls]
 
 
-def _outside(
-    model: nn.Module, batch: mx.array, kept: dict[str, Call], last: mx.array
-) -> tuple[mx.array, mx.array]:
-    """The model's code around its blocks: the first block's input, and the logits if the last one gave `last`."""
+def _outside(end: int, model: nn.Module, batch: mx.array, kept: dict[str, Call], last: mx.array) -> mx.array:
+    """The code around the blocks. End 0 is the first one's input; 1, the logits if the last gave `last`."""
     inputs, final = [], next(reversed(kept))
 
     def answer(path: str, call: Call) -> Any:
@@ -155,7 +154,11 @@ def _outside(
 
     with intercepted(walk.block_sites(model), answer):
         logits = walk.forward_passes(model, [batch])[0]()
-    return inputs[0], logits
+    return logits if end else inputs[0]
+
+
+def _rerun(call: Call, x: mx.array) -> mx.array:
+    return walk.hidden(call.copy(x).run())
 
 
 def _backward(
@@ -177,10 +180,7 @@ def _backward(
     gradients, signs = [], None
     with batch_kernels():
         for batch, calls, h in zip(batches, by_batch, last, strict=True):
-
-            def logits(h: mx.array, batch: mx.array = batch, calls: dict[str, Call] = calls) -> mx.array:
-                return _outside(model, batch, calls, h)[1]
-
+            logits = partial(_outside, 1, model, batch, calls)
             p, _ = probabilities(logits(h))
             if signs is None:
                 signs = mx.array(np.random.default_rng(0).integers(0, 2, p.shape[1:], np.int8) * 2 - 1)
@@ -205,11 +205,8 @@ def _backward(
                 for i, (call, x) in enumerate(zip(kept[path], store.load_list(inputs), strict=True)):
                     recorder.add_rows(path, gradients[i])
                     gradients[i] = recorder.vjp(
-                        lambda x, call=call: walk.hidden(call.copy(x).run()),
-                        x,
-                        gradients[i],
-                        recorder.sites_in(path),
-                    )  # type: ignore[misc]
+                        partial(_rerun, call), x, gradients[i], recorder.sites_in(path)
+                    )
             walk.release(blocks[path])
             recorder.save(store.file_of(folder, path))
             store.save_list(store.file_of(folder, f"gradients-{index}"), gradients)
@@ -220,7 +217,7 @@ def _backward(
 
     for batch, calls, h, g in zip(batches, by_batch, last, gradients, strict=True):
         sites = [Site(*item) for item in ends.items()]
-        recorder.vjp(lambda h, batch=batch, calls=calls: _outside(model, batch, calls, h)[0], h, g, sites)  # type: ignore[misc]
+        recorder.vjp(partial(_outside, 0, model, batch, calls), h, g, sites)
     recorder.save(store.file_of(folder, LOOKUPS))
 
 

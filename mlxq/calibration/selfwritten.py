@@ -19,15 +19,15 @@ _AT_ONCE = 32
 
 
 def continue_windows(source: Source, seeds: mx.array, progress: Progress) -> mx.array:
-    """Windows of the shape of `seeds`, sampled at temperature 1 from their first tokens. The draws are seeded."""
+    """Windows shaped like `seeds`, sampled at temperature 1 from their first tokens, with fixed draws."""
     model = source.load()
     if on_cpu():
         walk.widen(model)
     needed = sum(array.nbytes for _, array in tree_flatten(model.parameters()))
     if needed > psutil.virtual_memory().available:
         raise MlxqError(
-            f"--calibration self needs the whole model in memory ({needed / 1e9:.1f} GB), and it does not fit. "
-            "Use the bundled text or a file."
+            f"--calibration self needs the whole model in memory ({needed / 1e9:.1f} GB), "
+            "and it does not fit. Use the bundled text or a file."
         )
     walk.materialize(model)
     count, length = seeds.shape

@@ -67,7 +67,7 @@ class Solved:
 
 
 def _joint(metrics: list[mx.array | None]) -> mx.array | None:
-    """The block-diagonal metric of modules whose rows are stacked, each scaled so that their rows take turns."""
+    """The block-diagonal metric of stacked modules, each scaled so that their rows take turns."""
     known = [metric / nonzero(mx.diagonal(metric).mean()) for metric in metrics if metric is not None]
     if len(known) < len(metrics):
         return None

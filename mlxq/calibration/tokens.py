@@ -70,8 +70,9 @@ def _records(text: str, path: Path) -> Iterator[Document]:
             try:
                 value, end = decoder.raw_decode(text, position)
             except (ValueError, RecursionError) as error:
+                line, cause = getattr(error, "lineno", line), getattr(error, "msg", "too deep")
                 raise MlxqError(
-                    f"{path}, line {getattr(error, 'lineno', line)} is not JSON ({getattr(error, 'msg', 'too deep')}). "
+                    f"{path}, line {line} is not JSON ({cause}). "
                     "Mend it, or name the file .txt to use it as plain text."
                 ) from None
             for record in value if isinstance(value, list) else [value]:

@@ -88,9 +88,9 @@ class _Trials:
         tokens: Mapping[str, Sequence[mx.array]],
         damping: float = DAMPING,
     ) -> tuple[Harms, Harms]:
-        """For weights [E, N, K] with one input. `probes` and `tokens` hold each expert's held-out rows and their |g|².
+        """The harms of weights [E, N, K] with one input, and the mean squared error of a weight.
 
-        Also returns the mean squared error of a weight.
+        `probes` and `tokens` hold each expert's held-out rows and their |g|².
         """
         count = _ROWS if len(h) == 1 else _EXPERT_ROWS
         samples, factors = [], {}
@@ -193,7 +193,8 @@ class _Trials:
         }
 
     def block(self, block: str, calls: Sequence[Call], seen: Sensitivities) -> Harms:
-        teams, harms = self.teams(block), {}
+        teams = self.teams(block)
+        harms: Harms = {}
         for path, inner, scores in experts.block_stops(block, calls, [self.modules], teams, self.banks):
             harms |= (
                 self.bank(path, inner, scores, teams, seen)
@@ -222,7 +223,8 @@ def measure_harms(
     finished = next((i for i, file in enumerate(files) if not file.exists()), len(files))
     states = walk.SavedStates(folder, finished, model)
     head, lookups = (store.load_named(store.file_of(folder, name)) for name in (HEAD, LOOKUPS))
-    tail, harms = trials.teams(None), {}
+    tail = trials.teams(None)
+    harms: Harms = {}
     sites = [walk.module_site(path, trials.modules[path]) for path in [*schedule.blocks, *tail]]
     with Lockstep(walk.forward_passes(model, batches + walk.batches_of(probe)), sites) as run:
         for index, (path, calls) in enumerate(run):

@@ -131,4 +131,4 @@ def tune_block(
     return None
 
 
-LOG = []
+LOG: list[float] = []

@@ -97,8 +97,8 @@ def survey(source: Source) -> Layout:
     for path, module in modules.items():
         if not mx.issubdtype(module.weight.dtype, mx.floating):
             raise MlxqError(
-                f"{path} holds {module.weight.dtype}, though the config names no quantization that mlxq reads. "
-                "Give the model's 16-bit original."
+                f"{path} holds {module.weight.dtype}, though the config names no quantization "
+                "that mlxq reads. Give the model's 16-bit original."
             )
     roles = {
         f"{prefix}.{name}": role
@@ -150,5 +150,6 @@ def dropped_notes(source: Source) -> list[str]:
     named = [f"{part} ({count})" for part, count in parts.most_common(8)]
     more = f", and {len(parts) - 8} more kinds" if len(parts) > 8 else ""
     return [
-        f"mlx-lm does not load {len(source.dropped)} of the source's tensors, so they are left out: {', '.join(named)}{more}."
+        f"mlx-lm does not load {len(source.dropped)} of the source's tensors, so they are left out: "
+        f"{', '.join(named)}{more}."
     ]

@@ -36,8 +36,8 @@ def check_replaceable(
     has_weights = any(name.endswith((".safetensors", ".quant", ".bin")) for name in names)
     if foreign := [name for name in names if not (has_weights and belongs(name))]:
         raise MlxqError(
-            f"{output} holds files that are not a model's ({', '.join(foreign[:3])}), so it is never replaced. "
-            "Move them, or choose another folder with -o."
+            f"{output} holds files that are not a model's ({', '.join(foreign[:3])}), "
+            "so it is never replaced. Move them, or choose another folder with -o."
         )
     if names and not force:
         raise MlxqError(f"{output} already holds a model. Pass --force to replace it, or choose another -o.")
@@ -105,8 +105,8 @@ class Workspace:
             if not any(self.staged.iterdir()):
                 self.clear()
             raise MlxqError(
-                f"{self.output} needs {(total - used) / 1e6:,.0f} MB more, and its disk has {free / 1e6:,.0f} MB "
-                "free. Make room, or choose another disk with -o."
+                f"{self.output} needs {(total - used) / 1e6:,.0f} MB more, and its disk has "
+                f"{free / 1e6:,.0f} MB free. Make room, or choose another disk with -o."
             )
 
     def install(self) -> None:

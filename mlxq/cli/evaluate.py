@@ -37,6 +37,5 @@ def eval_command(folders: tuple[str, ...], as_json: bool, **given: Any) -> None:
         row = [r["folder"], size_text(r["bytes"]), f"{r['bits_per_weight']:.3f}", *kl, f"{r['top1']:.1%}"]
         rows.append([*row, f"{r['perplexity']:.2f}"] + ([f"{r['router_agreement']:.1%}"] if routed else []))
     click.echo(table(rows, right=range(1, len(rows[0]))))
-    click.echo(
-        f"\n{results[0]['tokens']:,} tokens; the source's perplexity is {results[0]['source_perplexity']:.2f}."
-    )
+    tokens, perplexity = results[0]["tokens"], results[0]["source_perplexity"]
+    click.echo(f"\n{tokens:,} tokens; the source's perplexity is {perplexity:.2f}.")

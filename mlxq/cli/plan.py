@@ -21,7 +21,8 @@ def show_map(plan: "Plan") -> None:
     bits = {row.module.path: row.grid.bits if row.grid else None for row in plan.rows}
     click.echo(bit_map_text(bits, color=sys.stdout.isatty()))
     click.echo(
-        f"\nTotal: {size_text(plan.nbytes)} ({plan.nbytes:,} bytes), {plan.bits_per_weight:.3f} bits a weight."
+        f"\nTotal: {size_text(plan.nbytes)} ({plan.nbytes:,} bytes), "
+        f"{plan.bits_per_weight:.3f} bits a weight."
     )
     if not plan.settled:
         click.echo(

@@ -35,6 +35,6 @@ def quantize_command(output: str, **given: Any) -> None:
     solvers = ", ".join(f"{n} {solver}" for solver, n in Counter(m["solver"] for m in modules).most_common())
     click.echo(f"{output}: {size_text(report['bytes'])}, {report['bits_per_weight']:.3f} bits a weight.")
     click.echo(
-        f"{len(modules)} modules quantized ({solvers or 'none'}), {sum(m['lossless'] for m in modules)} of them "
-        f"lossless; {len(report['kept'])} kept as they were."
+        f"{len(modules)} modules quantized ({solvers or 'none'}), "
+        f"{sum(m['lossless'] for m in modules)} of them lossless; {len(report['kept'])} kept as they were."
     )

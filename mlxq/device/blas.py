@@ -44,7 +44,7 @@ def _redirect() -> None:
     if "cblas_sgemm" not in slots:
         raise OSError("this build of MLX does not import cblas_sgemm")
     base = int(mapped[0][0].split("-")[0], 16)
-    openblas = ctypes.CDLL(next(Path(scipy_openblas32.get_lib_dir()).glob("libscipy_openblas*.so")))
+    openblas = ctypes.CDLL(str(next(Path(scipy_openblas32.get_lib_dir()).glob("libscipy_openblas*.so"))))
     libc = ctypes.CDLL(None, use_errno=True)
     for name, offset in slots.items():
         page = ctypes.c_void_p((base + offset) // mmap.PAGESIZE * mmap.PAGESIZE)

@@ -63,7 +63,7 @@ def _attention_pieces(
 
 @mx.custom_function
 def attention(q: mx.array, k: mx.array, v: mx.array, bias: mx.array) -> mx.array:
-    """softmax(q kᵀ + bias) v, for q [B, heads, L, D] and k, v [B, fewer heads, S, D]. `bias` has two axes or more."""
+    """softmax(q kᵀ + bias) v, for q [B, heads, L, D], k and v [B, fewer heads, S, D], bias [..., L, S]."""
     mx.eval(q, k, v, bias)
     result, out = _blank((*q.shape[:-1], v.shape[-1]))
     values = np.asarray(v)

@@ -48,7 +48,8 @@ def _closing_notes(
 ) -> list[str]:
     among = [row.module.path for row in plan.rows]
     notes = [
-        f"Plain rounding, since {reason}: {name_paths([p for p in fallbacks if fallbacks[p] == reason], among)}."
+        f"Plain rounding, since {reason}: "
+        f"{name_paths([p for p in fallbacks if fallbacks[p] == reason], among)}."
         for reason in dict.fromkeys(fallbacks.values())
     ]
     twice = [
@@ -66,7 +67,8 @@ def _closing_notes(
         )
     if tried := [step["tuned"] for step in steps if step.get("tuned") is not None]:
         notes.append(
-            f"Gradient tuning did better on held-out windows in {sum(tried)} of {len(tried)} blocks, and was kept there."
+            f"Gradient tuning did better on held-out windows in {sum(tried)} of {len(tried)} blocks, "
+            "and was kept there."
         )
     return notes
 

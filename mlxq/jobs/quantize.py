@@ -153,7 +153,8 @@ def quantize(
             source, rules, target_bits, target_size, calibration, calibration_tokens, method, False, progress
         )
         notice(
-            f"Found a recipe of {found.plan.bits_per_weight:.3f} bits a weight, with a predicted KL of {found.predicted_kl:.4f}."
+            f"Found a recipe of {found.plan.bits_per_weight:.3f} bits a weight, "
+            f"with a predicted KL of {found.predicted_kl:.4f}."
         )
         rules = replace(read_recipe(found.recipe), tuning=rules.tuning if rules else {})
     plan = make_plan(rules, survey(source))

@@ -108,7 +108,7 @@ class Rounder:
         for step in calibrate(
             self.source, schedule, self.grids, self._written(), windows, folder, finished, tuning
         ):
-            modules = {}
+            modules: dict[str, Any] = {}
             for path, solved in step.solved.items():
                 error = relative_error(read_weight(path, weights.pop(f"{path}.weight")), solved.packed)
                 ratio = solved.loss / solved.plain_loss if solved.plain_loss else 1.0

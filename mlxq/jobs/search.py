@@ -174,7 +174,8 @@ def find_recipe(
         if budget < smallest.nbytes:
             raise MlxqError(
                 f"{source.location.name} cannot be made as small as {budget:,} bytes. The smallest size is "
-                f"{smallest.nbytes:,} bytes, {math.ceil(smallest.bits_per_weight * 1000) / 1000} bits a weight: ask for that or more."
+                f"{smallest.nbytes:,} bytes, {math.ceil(smallest.bits_per_weight * 1000) / 1000} "
+                "bits a weight: ask for that or more."
             )
 
     options: list[list[Grid | None]] = [[*candidates(unit[0].shape[-1]), None] for unit in units]
@@ -185,14 +186,17 @@ def find_recipe(
     for module in layout.modules:
         if module.path in measured:
             tried = zip(candidates(module.shape[-1]), measured[module.path], strict=True)
-            carried = lambda grid, m=module: m.stored and source.stored(m.path, grid)  # type: ignore[misc]
-            harms[module.path] = {grid: 0.0 if carried(grid) else harm for grid, harm in tried} | {None: 0.0}
+            harms[module.path] = {None: 0.0} | {
+                grid: 0.0 if module.stored and source.stored(module.path, grid) else harm
+                for grid, harm in tried
+            }
     if unseen := [m.path for unit in units for m in unit if m.path not in harms]:
         notice(
-            f"No gradient reaches {name_paths(unseen, [m.path for m in layout.modules])}, so 8 bits are used there."
+            f"No gradient reaches {name_paths(unseen, [m.path for m in layout.modules])}, "
+            "so 8 bits are used there."
         )
         options = [
-            [g for g in grids if g and g.bits == 8][-1:] if unit[0].path in unseen else grids
+            [candidates(unit[0].shape[-1])[-1]] if unit[0].path in unseen else grids
             for unit, grids in zip(units, options, strict=True)
         ]
         require(plan_of([min(grids, key=unit[0].nbytes) for unit, grids in zip(units, options, strict=True)]))
@@ -215,7 +219,8 @@ def find_recipe(
     plan, kl = around[1.0]
     if plan.nbytes < 0.99 * budget:
         notice(
-            f"The recipe uses {plan.nbytes / budget:.1%} of the target: no grid that fits in the rest would help."
+            f"The recipe uses {plan.nbytes / budget:.1%} of the target: "
+            "no grid that fits in the rest would help."
         )
     header = {"$description": f"Found by mlxq search: {plan.bits_per_weight:.3f} bits a weight"}
     if source.location.repo:

@@ -101,7 +101,7 @@ def _usable(scale: mx.array, dtype: mx.Dtype) -> mx.array:
 def refine(
     result: Rounding, target: mx.array, h: mx.array, grid: Grid, top: mx.array, dtype: mx.Dtype
 ) -> None:
-    """Per group, refit the grid under the full `h` and sweep the codes once. A row keeps only what helps it."""
+    """Per group, refit the grid under the full `h` and sweep the codes once. A row keeps what helps."""
     residual = target - result.values()
     for g, (codes, scale, bias) in enumerate(zip(result.codes, result.scales, result.biases, strict=True)):
         group = slice(g * grid.group_size, (g + 1) * grid.group_size)

@@ -24,7 +24,7 @@ def nonzero(x: mx.array) -> mx.array:
 
 
 def range_grid(low: mx.array, high: mx.array, grid: Grid) -> tuple[mx.array, mx.array]:
-    """The scale and bias that `mx.quantize` gives a group with this range, or the full-range symmetric ones."""
+    """The scale and bias that `mx.quantize` gives a group with this range, or full-range symmetric ones."""
     from_low = mx.abs(low) > mx.abs(high)
     edge = mx.where(from_low, low, high)
     if grid.symmetric:
