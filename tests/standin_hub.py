@@ -20,6 +20,7 @@ class StandinHub:
         self.repos = {}
         """The files of each repo, by name."""
         self.private = set()
+        self.gated = set()
         self.objects = {}
         """LFS contents by SHA-256."""
         self.role = "write"
@@ -147,12 +148,16 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send(401, {"error": f"Invalid credentials: {given}"})
         if "repo" in arguments and arguments["repo"] not in hub.repos:
             return self.send(404, {"error": "Repository not found"}, X_Error_Code="RepoNotFound")
+        if route == "resolve" and arguments["repo"] in hub.gated:
+            return self.send(403, {"error": "Access is restricted"}, X_Error_Code="GatedRepo")
         try:
             answer = getattr(hub, route)(body, **arguments)
         except KeyError:
             return self.send(404, {"error": "Entry not found"}, X_Error_Code="EntryNotFound")
         if route == "resolve":
             tag = f'"{hashlib.sha256(answer).hexdigest()}"'
+            if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                return self.send(206, answer[int(span[1]) : int(span[2]) + 1])
             return self.send(200, answer, ETag=tag, X_Repo_Commit=hub.head(arguments["repo"]))
         return self.send(502, b"") if fault == "lost" else self.send(200, answer)
 

@@ -1,47 +1,24 @@
 """`publish`, through the real Hub client, against a stand-in on loopback."""
 
 import shutil
-import socket
 import subprocess
 import sys
 
 import mlx.core as mx
 import pytest
 from click.testing import CliRunner
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard
 from models import make_model
-from standin_hub import TOKEN, standin_hub
+from standin_hub import TOKEN
 
 import mlxq
-from mlxq.checkpoint import remote, shards
+from mlxq.checkpoint import shards
 from mlxq.cli import main
 from mlxq.jobs.publish import check_destination
 
 REPO = "me/tiny-4bit"
 
 pytestmark = pytest.mark.filterwarnings("ignore:Use 'content=:DeprecationWarning")  # within huggingface_hub
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    def connect_to_the_standin(address, *arguments, connect=socket.create_connection, **options):
-        if hub.url != f"http://{address[0]}:{address[1]}":
-            pytest.fail(f"A request was about to go to {address}")
-        return connect(address, *arguments, **options)
-
-    with standin_hub() as hub:
-        for name in ("HF_TOKEN", "NO_PROXY"):
-            monkeypatch.setenv(name, hub.environment(tmp_path)[name])
-        monkeypatch.delenv("HUGGING_FACE_HUB_TOKEN", raising=False)
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(socket, "create_connection", connect_to_the_standin)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
-        monkeypatch.setattr(remote, "RETRY_SECONDS", (0, 0))
-        yield hub
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,73 @@
+"""Whether the search ranks modules as real trials do: quantize one module alone, and measure the KL."""
+
+import argparse
+import random
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+from measuring import DENSE
+
+import mlxq
+from mlxq.calibration import walk
+from mlxq.calibration.calibrate import calibrate
+from mlxq.calibration.schedule import schedule
+from mlxq.calibration.tokens import EVALUATION_FILE, WINDOW, read_documents, to_windows
+from mlxq.checkpoint.architecture import load_tokenizer
+from mlxq.checkpoint.source import Source
+from mlxq.device.kernels import batch_kernels, probabilities
+from mlxq.grid import Grid
+from mlxq.jobs.inputs import calibration_text
+from mlxq.progress import silent
+from mlxq.solvers import calibrated
+
+TARGET = 0.8
+
+
+def solve_alone(source: Source, grids: dict[str, Grid]) -> dict[str, mx.array]:
+    """Each module as `quantize` would round it if it were the only one, all in one walk.
+
+    A module that is alone has no error in its inputs to repair.
+    """
+    calibrated.REPAIR = 0.0
+    with tempfile.TemporaryDirectory() as scratch:
+        windows = calibration_text(source, (), None, {}).windows(source, Path(scratch), silent)
+        steps = calibrate(source, schedule(source), grids, {}, windows, Path(scratch))
+        return {path: solved.packed.decode() for step in steps for path, solved in step.solved.items()}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DENSE)
+    parser.add_argument("--trials", type=int, default=32)
+    parser.add_argument("--bits", type=int, default=3, help="the same in every trial")
+    arguments = parser.parse_args()
+    source, grid = Source(arguments.model), Grid(arguments.bits)
+    harms, blocks = mlxq.search(arguments.model, target_bits=4.5).harms, schedule(source)
+    inside = [path for path in harms if blocks.block_of(path) and path not in blocks.excluded]
+    paths = random.Random(0).sample(inside, arguments.trials)
+    weights = solve_alone(source, dict.fromkeys(paths, grid))
+
+    model = source.load()
+    walk.widen(model)
+    modules, tokenizer = dict(model.named_modules()), load_tokenizer(source.folder, False)
+    windows = to_windows([read_documents(EVALUATION_FILE)], tokenizer, 2 * WINDOW, WINDOW)
+    figures = []
+    with batch_kernels():
+        p, log_p = probabilities(model(windows))
+        for path in paths:
+            original, modules[path].weight = modules[path].weight, weights[path]
+            kl = float((p * (log_p - probabilities(model(windows))[1])).sum(-1).mean())
+            modules[path].weight = original
+            figures.append((harms[path][grid], kl))
+            print(f"{path:48} predicted {figures[-1][0]:.5f}  measured {kl:.5f}", flush=True)
+    spearman = statistics.correlation(*np.argsort(np.argsort(figures, 0), 0).T.tolist())
+    print(f"Spearman over {len(paths)} trials: {spearman:.2f} (target: at least {TARGET})")
+    return int(spearman < TARGET)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
