@@ -11,7 +11,8 @@ from measuring import MOE, check, cost_by_depth, local_copy, measure
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MOE)
-    model = local_copy(parser.parse_args().model)
+    model = parser.parse_args().model
+    local_copy(model)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         recipe = scratch / "recipe.json"

@@ -40,8 +40,9 @@ def measure(label: str, *arguments: object, python: str = sys.executable) -> Cos
 
 def local_copy(model: str) -> Path:
     """The folder of a model, downloaded first so that no timing includes that."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, utils
 
+    utils.disable_progress_bars()
     patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
     return Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=patterns))
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mlxq.device import on_cpu, rounding
 from mlxq.device.blas import use_openblas
 from mlxq.grid import AFFINE_BITS, FLOAT_MODES, Grid
 from mlxq.packing import Packed, pack, unpack
@@ -41,6 +42,18 @@ def test_plain_rounding_has_the_grid_of_mx_quantize_and_no_more_error(bits, dtyp
     assert mx.allclose(ours.scales, stock.scales, rtol=1e-2) and mx.array_equal(ours.biases, stock.biases)
     assert error == pytest.approx(relative_error(weight, ours), rel=1e-3)
     assert error <= relative_error(weight, stock) * (0.9 if (bits, dtype) == (8, mx.bfloat16) else 1.001)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("grid", [Grid(2, 32), Grid(4, 64, symmetric=True), Grid(8, 128)])
+def test_plain_rounding_is_the_same_on_either_device_s_path(grid, dtype, monkeypatch):
+    weight = mx.random.normal((600, 128))
+    weight = mx.concatenate([weight, weight.abs(), -weight.abs(), mx.ones((1, 128))]).astype(dtype)
+    here, error = round_plain(weight, grid)
+    monkeypatch.setattr(rounding, "on_cpu", lambda: not on_cpu())
+    there, other_error = round_plain(weight, grid)
+    assert (here.weight == there.weight).mean() > 0.999 and mx.array_equal(here.scales, there.scales)
+    assert error == pytest.approx(other_error, rel=1e-3)
 
 
 @pytest.mark.parametrize("mode", FLOAT_MODES)

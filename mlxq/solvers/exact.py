@@ -100,6 +100,8 @@ def fit_exact(weight: mx.array, grid: Grid) -> Packed | None:
         packed = Packed(grid, *mx.quantize(weight, **grid.entry()))
     else:
         groups = weight.reshape(-1, grid.group_size)
+        if len(np.unique(np.asarray(groups[0].astype(mx.float32)))) > 2**grid.bits:
+            return None
         parts, start = [], 0
         while start < len(groups):
             end = start + min(max(2, 8 * start), CHUNK // grid.group_size)

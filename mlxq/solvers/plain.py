@@ -4,6 +4,7 @@ import mlx.core as mx
 
 from mlxq.device.blas import use_openblas
 from mlxq.device.kernels import evaluate_each
+from mlxq.device.rounding import all_finite, extremes, nearest_codes
 from mlxq.grid import Grid
 from mlxq.packing import Packed, concatenate, pack
 
@@ -50,26 +51,39 @@ def _square_sum(x: mx.array) -> mx.array:
     return (x * x) @ mx.ones((x.shape[-1], 1))
 
 
-def _round_rows(rows: mx.array, grid: Grid) -> tuple[dict[str, mx.array], mx.array]:
-    w = rows.astype(mx.float32).reshape(-1, grid.group_size)
-    if grid.mode != "affine":
-        packed = Packed(grid, *mx.quantize(rows, **grid.entry()))
-        error = _square_sum(packed.decode().reshape(w.shape) - w)
-    else:
-        extremes = w.min(-1, keepdims=True), w.max(-1, keepdims=True)
-        scale, bias = as_stored(*range_grid(*extremes, grid), grid, rows.dtype)
-        position = (w - bias) / nonzero(scale)
-        codes = mx.clip(position + 0.5, 0, grid.top).astype(mx.uint8)
-        error = _square_sum(position - codes) * nonzero(scale) ** 2
-        stored = (a.astype(rows.dtype).reshape(len(rows), -1) for a in (scale, bias))
-        packed = Packed(grid, pack(codes.reshape(rows.shape), grid.bits), *stored)
-    return packed.arrays(), mx.stack([error.sum(), _square_sum(w).sum()])
+def _error_and_norm(rows: mx.array, packed: Packed) -> mx.array:
+    w = rows.astype(mx.float32)
+    return mx.stack([_square_sum(packed.decode() - w).sum(), _square_sum(w).sum()])
+
+
+def _plain_grid(rows: mx.array, grid: Grid) -> tuple[mx.array, mx.array]:
+    return as_stored(*range_grid(*extremes(rows.reshape(-1, grid.group_size)), grid), grid, rows.dtype)
+
+
+_Part = tuple[dict[str, mx.array], mx.array]
+"""The packed tensors of some rows, and their squared error and norm."""
+
+
+def _round_affine(rows: mx.array, fit: tuple[mx.array, mx.array], grid: Grid) -> _Part:
+    codes, sums = nearest_codes(rows.reshape(-1, grid.group_size), nonzero(fit[0]), fit[1], grid.top)
+    stored = (a.astype(rows.dtype).reshape(len(rows), -1) for a in fit)
+    return Packed(grid, pack(codes.reshape(rows.shape), grid.bits), *stored).arrays(), sums
+
+
+def _round_float(rows: mx.array, grid: Grid) -> _Part:
+    packed = Packed(grid, *mx.quantize(rows, **grid.entry()))
+    return packed.arrays(), _error_and_norm(rows, packed)
 
 
 def round_plain(weight: mx.array, grid: Grid) -> tuple[Packed, float]:
     """Quantize a weight [..., K]. Also returns its squared error over its squared norm."""
     use_openblas()
-    parts = evaluate_each(lambda rows: _round_rows(rows, grid), row_chunks(weight))
+    chunks = row_chunks(weight)
+    if grid.mode == "affine":
+        fits = evaluate_each(lambda rows: _plain_grid(rows, grid), chunks)
+        parts = evaluate_each(lambda i: _round_affine(chunks[i], fits[i], grid), range(len(chunks)))
+    else:
+        parts = evaluate_each(lambda rows: _round_float(rows, grid), chunks)
     packed = concatenate([Packed(grid, **arrays) for arrays, _ in parts])
     error, norm = mx.stack([sums for _, sums in parts]).sum(0)
     return packed.map(lambda a: a.reshape(*weight.shape[:-1], -1)), float(error / nonzero(norm))
@@ -84,26 +98,14 @@ def paired_chunks(weight: mx.array, packed: Packed) -> list[tuple[mx.array, Pack
 
 def relative_error(weight: mx.array, packed: Packed) -> float:
     """The squared error of `packed` over the squared norm of `weight`."""
-
-    def sums(pair: tuple[mx.array, Packed]) -> mx.array:
-        w = pair[0].astype(mx.float32)
-        return mx.stack([_square_sum(pair[1].decode() - w).sum(), _square_sum(w).sum()])
-
-    error, norm = mx.stack(evaluate_each(sums, paired_chunks(weight, packed))).sum(0)
+    sums = evaluate_each(lambda pair: _error_and_norm(*pair), paired_chunks(weight, packed))
+    error, norm = mx.stack(sums).sum(0)
     return float(error / nonzero(norm))
 
 
 def is_finite(array: mx.array) -> bool:
-    """No NaN or infinity. Comparing bit patterns is much faster than `mx.isfinite` on the CPU."""
-    if not mx.issubdtype(array.dtype, mx.floating) or not array.size:
-        return True
-    integer, magnitude = (mx.uint16, 0x7FFF) if array.itemsize == 2 else (mx.uint32, 0x7FFFFFFF)
-    infinity = mx.array([mx.inf], array.dtype).view(integer)
-    flat = mx.contiguous(array).reshape(-1).view(integer)
-    peaks = evaluate_each(
-        lambda i: (flat[i : i + 4 * CHUNK] & magnitude).max(), range(0, flat.size, 4 * CHUNK)
-    )
-    return bool(mx.stack(peaks).max() < infinity)
+    """No NaN or infinity."""
+    return not mx.issubdtype(array.dtype, mx.floating) or not array.size or all_finite(array)
 
 
 def overflows(packed: Packed) -> bool:
