@@ -31,6 +31,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DENSE)
     parser.add_argument("--text", nargs="+", default=(), help="files to score on")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep both results in DIR")
     parser.add_argument("--gptq-only", type=Path, metavar="DIR", help="only write mlx-lm's result to DIR")
     arguments = parser.parse_args()
     model = local_copy(arguments.model)
@@ -38,10 +39,10 @@ def main() -> int:
         run_gptq(model, arguments.gptq_only)
         return 0
     with tempfile.TemporaryDirectory() as name:
-        folders = Path(name, "gptq"), Path(name, "mlxq")
+        folders = Path(arguments.keep or name, "gptq"), Path(arguments.keep or name, "mlxq")
         theirs = measure("mlx-lm's GPTQ", __file__, "--model", model, "--gptq-only", folders[0])
         ours = measure("mlxq quantize", "-m", "mlxq", "quantize", model, "-r", "4bit", "-o", folders[1])
-        shallow, deep = cost_by_depth(Path(name), 2)
+        shallow, deep = cost_by_depth(Path(name), 2, "--calibration-tokens", 4096)
         import mlxq
 
         their_kl, our_kl = (result["kl"] for result in mlxq.evaluate(folders, model, text=arguments.text))

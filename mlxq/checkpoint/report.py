@@ -54,9 +54,6 @@ class Report(TypedDict):
     """`shape`, `role` and `bytes` of each quantizable module that stayed as it was."""
     fallbacks: dict[str, str]
     """By module path, why it did not get the method that was asked for."""
-    transforms: list[str]
-    rewritten: list[str]
-    """Unquantized tensors that a transform changed."""
     notes: list[str]
     dropped: dict[str, str]
     """By source tensor, why the folder does not hold it."""

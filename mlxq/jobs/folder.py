@@ -118,8 +118,6 @@ def describe(
         },
         "kept": {row.module.path: facts[row.module.path] for row in rows if not row.grid},
         "fallbacks": fallbacks,
-        "transforms": [line for step in steps for line in step.get("transforms", ())],
-        "rewritten": [name for step in steps for name in step.get("rewritten", ())],
         "notes": [*plan.notes, *notes],
         "dropped": dict.fromkeys(source.dropped, DROPPED),
         "files": {

@@ -142,7 +142,7 @@ def _tokenizer_findings(folder: Path, trust_remote_code: bool) -> Iterator[str]:
     yield from ()
 
 
-def _claim_finding(weight: mx.array, packed: Packed, claim: dict, transformed: bool) -> str | None:
+def _claim_finding(weight: mx.array, packed: Packed, claim: dict) -> str | None:
     if (
         packed.scales.shape[:-1] != weight.shape[:-1]
         or packed.scales.shape[-1] * packed.grid.group_size != weight.shape[-1]
@@ -150,11 +150,7 @@ def _claim_finding(weight: mx.array, packed: Packed, claim: dict, transformed: b
         return "does not have the source's shape"
     if claim.get("lossless"):
         return None if is_exact(weight, packed) else "is marked lossless, but differs from the source"
-    if (
-        "error" in claim
-        and not transformed
-        and (error := relative_error(weight, packed)) > 1.05 * claim["error"] + 1e-9
-    ):
+    if "error" in claim and (error := relative_error(weight, packed)) > 1.05 * claim["error"] + 1e-9:
         return f"is further from the source ({error:.3g}) than reported ({claim['error']:.3g})"
     return None
 
@@ -163,7 +159,6 @@ def _source_findings(
     folder: Path, source: Source, report: Report | None, progress: Progress
 ) -> Iterator[str]:
     tensors, grids, weights = _tensors(folder), _grids(folder), source.weights()
-    rewritten = set(report["rewritten"]) if report else set()
     for name in sorted(set(source.dropped) ^ set(report["dropped"])) if report else ():
         yield f"the source and {REPORT} disagree on whether {name} was dropped"
     total = len(weights)
@@ -176,11 +171,11 @@ def _source_findings(
             packed = take_packed(tensors, path, grids[path])
             mx.eval(packed.arrays())
             claim = dict(report["modules"].get(path, {})) if report else {}
-            if finding := _claim_finding(weight, packed, claim, name in rewritten):
+            if finding := _claim_finding(weight, packed, claim):
                 yield f"{path} {finding}"
         else:
             mx.eval(stored := tensors.pop(name))
-            if name not in rewritten and not mx.array_equal(stored, weight):
+            if not mx.array_equal(stored, weight):
                 yield f"{name} is not quantized, but differs from the source"
         progress("Comparing", done, total)
     yield from (f"{name} comes from no tensor of the source" for name in sorted(tensors))

@@ -90,7 +90,7 @@ def _recipe(report: Report) -> Iterator[str]:
         if "bits" in m:
             groups[m["bits"], str(Grid(m["bits"], m["group_size"], m["mode"])), m["lossless"]].append(path)
         else:
-            groups[16, "as is", f"{path}.weight" not in report["rewritten"]].append(path)
+            groups[16, "as is", True].append(path)
     rows = []
     for (_, form, lossless), paths in sorted(groups.items()):
         share = sum(math.prod(modules[path]["shape"]) for path in paths) / report["parameters"]

@@ -17,12 +17,11 @@ from mlxq.solvers.plain import as_stored, overflows, round_plain
 REPAIR = 0.4
 """How much of the error in its inputs a layer sets out to undo."""
 
-REFINEMENTS = 1
-
 MOST_BITS = 6
 """At more bits than this, plain rounding loses too little for calibration to matter."""
 
 BANDS = 6
+"""Under an output metric, rows are rounded in this many turns."""
 
 OUTPUT_DAMPING = 0.1
 """Added to the diagonal of an output metric, as a share of that diagonal."""
@@ -148,8 +147,7 @@ def _round(weight: mx.array, target: mx.array, factored: Factored, grid: Grid) -
     """Round towards `target`. A row on which plain rounding of `weight` comes closer gets plain rounding."""
     dtype, top = weight.dtype, mx.array(float(grid.top))
     result = feed_back(target, factored.upper, grid, top, dtype)
-    for _ in range(REFINEMENTS):
-        refine(result, target, factored.damped, grid, top, dtype)
+    refine(result, target, factored.damped, grid, top, dtype)
     packed, loss = _packed(result, factored.order, grid, dtype), result.loss[:, 0]
     plain, _ = round_plain(weight, grid)
     miss = target - in_order(plain.decode(), factored)
