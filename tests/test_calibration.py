@@ -46,7 +46,7 @@ def test_the_walks_equal_a_plain_forward_pass(tmp_path, architecture):
     paths = [m.path for m in survey(source).modules if plan.block_of(m.path) and m.path not in plan.excluded]
     steps = calibrate(source, plan, dict.fromkeys(paths, Grid(3, 32)), {}, WINDOWS, tmp_path)
     solved = {f"{path}.weight": s.packed.decode() for step in steps for path, s in step.solved.items()}
-    theirs, ours = store.load_list(store.file_of(tmp_path, "state-1"))
+    _, theirs, _, ours = store.load_list(store.file_of(tmp_path, "state-1"))  # openings come first
     assert len(solved) == len(paths)
     assert mx.allclose(theirs, last_hidden(float_model(source)), atol=1e-3)
     assert mx.allclose(ours, last_hidden(float_model(source, solved.items())), atol=1e-3)

@@ -11,9 +11,11 @@ from mlxq.calibration import store, walk
 from mlxq.calibration.experts import block_stops, row_weights, solve_bank, stacks_of
 from mlxq.calibration.gradients import Sensitivities
 from mlxq.calibration.lockstep import Call, Lockstep, OutOfStep, Site
+from mlxq.calibration.openings import opening_weights, openings_of
 from mlxq.calibration.schedule import Schedule
 from mlxq.calibration.statistics import TIED_DAMPING, Solved, moments, solve_team
 from mlxq.calibration.tuning import STEP_TOKENS, Target, Tuning, tune_block
+from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.source import Source
 from mlxq.device.kernels import batch_kernels
 from mlxq.errors import MlxqError
@@ -23,6 +25,9 @@ from mlxq.solvers.hessian import DAMPING
 
 FEW_TOKENS = 128
 """An expert that sees fewer is rounded mostly on its prior."""
+
+_OPENING_TOKENS = 256
+"""In one batch. A recurrent layer holds a large state for each window, however short."""
 
 
 @dataclass
@@ -46,9 +51,11 @@ class _Pair:
         schedule: Schedule,
         grids: Mapping[str, Grid],
         done: Mapping[str, Packed],
+        openings: mx.array,
         batches: list[mx.array],
     ) -> None:
-        self.batches = batches
+        self.opening_weights, self.tokens = opening_weights(openings), sum(batch.size for batch in batches)
+        self.batches = walk.batches_of(openings, _OPENING_TOKENS) + batches
         self.schedule, self.grids = schedule, grids
         self.source, self.student = source.load(), source.load(shapes_only=True)
         self.modules = dict(self.source.named_modules()), dict(self.student.named_modules())
@@ -62,17 +69,23 @@ class _Pair:
     def sites(self, paths: Sequence[str]) -> list[Site]:
         return [walk.module_site(path, modules[path]) for modules in self.modules for path in paths]
 
+    def token_weights(self, guide: Sensitivities, paths: Sequence[str]) -> mx.array:
+        """How much each token [T] counts. The root keeps a few large gradients from deciding everything."""
+        found = [guide[key] for path in paths if (key := f"tokens:{path}") in guide]
+        weights = mx.stack(found).sum(0) ** 0.5 if found else mx.zeros(1)
+        weights = weights / weights.mean() if weights.any() else mx.ones(self.tokens)
+        return mx.concatenate([self.opening_weights, weights])
+
     def solve_dense(self, team: list[str], calls: Sequence[Call], step: Step, guide: Sensitivities) -> None:
         half = len(calls) // 2
         tied = hasattr(self.modules[0][team[0]], "as_linear")
-        tokens = _token_weights(guide, team)
         h, drift = moments(
             [call.x for call in calls[half:]],
             None if tied else [call.x for call in calls[:half]],
-            None if tokens is None else _per_call(tokens, self.batches),
+            _per_call(self.token_weights(guide, team), self.batches),
         )
         weights = {path: self.todo.pop(path)[None] for path in team}
-        metrics = {path: guide[key] for path in team if (key := f"covariance:{path}") in guide and COVARIANCE}
+        metrics = {path: guide[key] for path in team if (key := f"covariance:{path}") in guide}
         drift = None if drift is None else drift[None]
         damping = TIED_DAMPING if tied else DAMPING
         for path, solved in solve_team(weights, self.grids, h[None], drift, metrics, damping).items():
@@ -88,11 +101,8 @@ class _Pair:
                 self.solve_dense(teams[path], inner, step, guide)
                 continue
             current = {name: stack.weight for name, stack in stacks_of(path, self.modules[1][path]).items()}
-            importance = row_weights(mx.concatenate(scores), _token_weights(guide, [path]))
-            sides, metric = (
-                (inner[:half], inner[half:]),
-                guide.get(f"covariance:{path}") if COVARIANCE else None,
-            )
+            importance = row_weights(mx.concatenate(scores), self.token_weights(guide, [path]))
+            sides, metric = (inner[:half], inner[half:]), guide.get(f"covariance:{path}")
             solved, counts = solve_bank(
                 path, self.banks[path], sides, importance, teams, self.grids, current, metric
             )
@@ -110,10 +120,7 @@ class _Pair:
         step = self.solve_block(block, calls, guide)
         if not (step.solved and settings.iters):
             return step
-        tokens = _token_weights(guide, [block])
-        shares = _per_call(
-            mx.ones(sum(b.size for b in self.batches)) if tokens is None else tokens, self.batches
-        )
+        shares = _per_call(self.token_weights(guide, [block]), self.batches)
         if any(walk.hidden(c.output).shape[:2] != b.shape for c, b in zip(calls, self.batches, strict=False)):
             shares = [mx.ones(1)] * half  # the block's output does not have one row a token
         targets = [
@@ -130,19 +137,6 @@ class _Pair:
                 call.output = again.run()
                 mx.eval(walk.arrays_in(call.output))
         return step
-
-
-COVARIANCE = True
-TOKEN_POWER = 0.5
-
-
-def _token_weights(guide: Sensitivities, paths: Sequence[str]) -> mx.array | None:
-    """Weights [T] of mean 1. The root keeps a few tokens with large gradients from deciding everything."""
-    found = [guide[key] for path in paths if (key := f"tokens:{path}") in guide]
-    if not found or not TOKEN_POWER:
-        return None
-    weights = mx.stack(found).sum(0) ** TOKEN_POWER
-    return weights / weights.mean() if weights.any() else None
 
 
 def _per_call(tokens: mx.array, batches: Sequence[mx.array]) -> list[mx.array]:
@@ -167,9 +161,10 @@ def calibrate(
     With `tuning`, `folder` holds the source's sensitivities on `windows`.
     """
     batches = walk.batches_of(windows, min(STEP_TOKENS, windows.size // 2) if tuning else walk.BATCH_TOKENS)
-    pair = _Pair(source, schedule, grids, done, batches)
+    openings = openings_of(windows, load_tokenizer(source.folder, source.trust_remote_code))
+    pair = _Pair(source, schedule, grids, done, openings, batches)
     del done
-    passes = walk.forward_passes(pair.source, batches) + walk.forward_passes(pair.student, batches)
+    passes = walk.forward_passes(pair.source, pair.batches) + walk.forward_passes(pair.student, pair.batches)
     tail = schedule.teams(path for path in pair.todo if schedule.block_of(path) is None)
     states = walk.SavedStates(folder, finished, pair.source)
     last, path = Step(), schedule.blocks[0]

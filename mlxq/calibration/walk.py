@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +39,15 @@ def forward_passes(model: nn.Module, batches: Sequence[mx.array]) -> list[Callab
     """One pass a batch. A cache would grow with the layers, so only a model that needs one gets one."""
     cached = shares_caches(model)
 
-    def run(batch: mx.array) -> Callable[[], Any]:
-        return lambda: model(batch, cache=make_prompt_cache(model)) if cached else model(batch)
+    def run(batch: mx.array) -> Any:
+        if not cached:
+            return model(batch)
+        caches = make_prompt_cache(model)
+        for cache in caches:
+            cache.step = batch.shape[1]  # by default it makes room for 256 tokens of every window
+        return model(batch, cache=caches)
 
-    return [run(batch) for batch in batches]
+    return [partial(run, batch) for batch in batches]
 
 
 def block_sites(model: nn.Module) -> list[Site]:

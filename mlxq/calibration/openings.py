@@ -1,0 +1,43 @@
+"""Very short windows that show calibration how texts begin.
+
+Many models turn a text's first token into an attention sink, by a path that no other token takes. Ordinary
+windows hold too few first tokens to protect that path, and a model that loses it fails on the whole text.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+import mlx.core as mx
+
+from mlxq.calibration.tokens import render
+from mlxq.errors import MlxqError
+
+LENGTH = 2
+"""On a single token, some architectures take the path that they use for decoding."""
+
+_SPACING = 32
+"""Calibration tokens for each opening."""
+
+_CHAT_SPACING = 16
+"""One opening in this many is that of a chat."""
+
+_FIRST_TOKEN_WEIGHT = 4.0
+
+
+def openings_of(windows: mx.array, tokenizer: Any) -> mx.array:
+    """Openings [count, LENGTH]: tokens from all over the windows, each as the start of a text or a chat."""
+    tokens = windows.flatten()
+    starts = mx.arange(_SPACING // 2, len(tokens) - LENGTH, _SPACING)
+    openings = tokens[starts[:, None] + mx.arange(LENGTH)]
+    if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]:
+        openings[:, 0] = tokenizer.bos_token_id
+    with suppress(MlxqError):  # a template that takes no plain conversation has no usual opening
+        chat = render({"messages": [{"role": "user", "content": "Hello"}], "tools": None}, tokenizer)
+        if len(ids := tokenizer.encode(chat, add_special_tokens=False)) >= LENGTH:
+            openings[::_CHAT_SPACING] = mx.array(ids[:LENGTH])
+    return openings
+
+
+def opening_weights(openings: mx.array) -> mx.array:
+    """How much each of their tokens [T] counts, if an ordinary token counts 1."""
+    return mx.tile(mx.array([_FIRST_TOKEN_WEIGHT] + [1.0] * (LENGTH - 1)), len(openings))
