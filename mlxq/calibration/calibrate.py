@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
 from pathlib import Path
 
 import mlx.core as mx
@@ -11,11 +10,10 @@ from mlxq.calibration import store, walk
 from mlxq.calibration.experts import block_stops, row_weights, solve_bank, stacks_of
 from mlxq.calibration.gradients import Sensitivities
 from mlxq.calibration.lockstep import Call, Lockstep, OutOfStep, Site
-from mlxq.calibration.openings import opening_weights, openings_of
+from mlxq.calibration.openings import Batches
 from mlxq.calibration.schedule import Schedule
 from mlxq.calibration.statistics import TIED_DAMPING, Solved, moments, solve_team
 from mlxq.calibration.tuning import STEP_TOKENS, Target, Tuning, tune_block
-from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.source import Source
 from mlxq.device.kernels import batch_kernels
 from mlxq.errors import MlxqError
@@ -25,9 +23,6 @@ from mlxq.solvers.hessian import DAMPING
 
 FEW_TOKENS = 128
 """An expert that sees fewer is rounded mostly on its prior."""
-
-_OPENING_TOKENS = 256
-"""In one batch. A recurrent layer holds a large state for each window, however short."""
 
 
 @dataclass
@@ -51,11 +46,9 @@ class _Pair:
         schedule: Schedule,
         grids: Mapping[str, Grid],
         done: Mapping[str, Packed],
-        openings: mx.array,
-        batches: list[mx.array],
+        batches: Batches,
     ) -> None:
-        self.opening_weights, self.tokens = opening_weights(openings), sum(batch.size for batch in batches)
-        self.batches = walk.batches_of(openings, _OPENING_TOKENS) + batches
+        self.batches = batches
         self.schedule, self.grids = schedule, grids
         self.source, self.student = source.load(), source.load(shapes_only=True)
         self.modules = dict(self.source.named_modules()), dict(self.student.named_modules())
@@ -73,8 +66,7 @@ class _Pair:
         """How much each token [T] counts. The root keeps a few large gradients from deciding everything."""
         found = [guide[key] for path in paths if (key := f"tokens:{path}") in guide]
         weights = mx.stack(found).sum(0) ** 0.5 if found else mx.zeros(1)
-        weights = weights / weights.mean() if weights.any() else mx.ones(self.tokens)
-        return mx.concatenate([self.opening_weights, weights])
+        return self.batches.weights(weights / weights.mean() if weights.any() else None)
 
     def solve_dense(self, team: list[str], calls: Sequence[Call], step: Step, guide: Sensitivities) -> None:
         half = len(calls) // 2
@@ -82,7 +74,7 @@ class _Pair:
         h, drift = moments(
             [call.x for call in calls[half:]],
             None if tied else [call.x for call in calls[:half]],
-            _per_call(self.token_weights(guide, team), self.batches),
+            self.batches.split(self.token_weights(guide, team)),
         )
         weights = {path: self.todo.pop(path)[None] for path in team}
         metrics = {path: guide[key] for path in team if (key := f"covariance:{path}") in guide}
@@ -120,8 +112,11 @@ class _Pair:
         step = self.solve_block(block, calls, guide)
         if not (step.solved and settings.iters):
             return step
-        shares = _per_call(self.token_weights(guide, [block]), self.batches)
-        if any(walk.hidden(c.output).shape[:2] != b.shape for c, b in zip(calls, self.batches, strict=False)):
+        shares = self.batches.split(self.token_weights(guide, [block]))
+        if any(
+            walk.hidden(c.output).shape[:2] != b.shape
+            for c, b in zip(calls, self.batches.arrays, strict=False)
+        ):
             shares = [mx.ones(1)] * half  # the block's output does not have one row a token
         targets = [
             Target(c, walk.hidden(s.output), w) for c, s, w in zip(fresh, calls[:half], shares, strict=True)
@@ -137,11 +132,6 @@ class _Pair:
                 call.output = again.run()
                 mx.eval(walk.arrays_in(call.output))
         return step
-
-
-def _per_call(tokens: mx.array, batches: Sequence[mx.array]) -> list[mx.array]:
-    ends = accumulate(batch.size for batch in batches)
-    return [tokens[end - batch.size : end] for batch, end in zip(batches, ends, strict=True)]
 
 
 def calibrate(
@@ -160,11 +150,12 @@ def calibrate(
     those only build a lazy graph, and the saved states take the place of the last one's output.
     With `tuning`, `folder` holds the source's sensitivities on `windows`.
     """
-    batches = walk.batches_of(windows, min(STEP_TOKENS, windows.size // 2) if tuning else walk.BATCH_TOKENS)
-    openings = openings_of(windows, load_tokenizer(source.folder, source.trust_remote_code))
-    pair = _Pair(source, schedule, grids, done, openings, batches)
+    batches = Batches(source, windows, min(STEP_TOKENS, windows.size // 2) if tuning else walk.BATCH_TOKENS)
+    pair = _Pair(source, schedule, grids, done, batches)
     del done
-    passes = walk.forward_passes(pair.source, pair.batches) + walk.forward_passes(pair.student, pair.batches)
+    passes = [
+        run for model in (pair.source, pair.student) for run in walk.forward_passes(model, batches.arrays)
+    ]
     tail = schedule.teams(path for path in pair.todo if schedule.block_of(path) is None)
     states = walk.SavedStates(folder, finished, pair.source)
     last, path = Step(), schedule.blocks[0]

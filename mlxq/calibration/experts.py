@@ -51,11 +51,10 @@ def router_scores(caller: Call, bank: nn.Module, call: Call) -> mx.array:
     return mx.abs(slope[..., :: max(1, slope.shape[-1] // 16)]).mean(-1)
 
 
-def row_weights(scores: mx.array, tokens: mx.array | None = None, power: int = 1) -> mx.array:
-    """Weights [T, k] of mean 1 for a bank's rows: by router score, and by `tokens` [T] if given."""
+def row_weights(scores: mx.array, tokens: mx.array, power: int = 1) -> mx.array:
+    """Weights [T, k] of mean 1 for a bank's rows: the weights of `tokens` [T], shared out by router score."""
     weights = (scores if 0 < float(scores.sum()) < float("inf") else mx.ones_like(scores)) ** power
-    if tokens is not None:
-        weights = weights * (tokens[:, None] / nonzero(weights.sum(-1, keepdims=True)))
+    weights = weights * (tokens[:, None] / nonzero(weights.sum(-1, keepdims=True)))
     return weights / nonzero(weights.mean())
 
 

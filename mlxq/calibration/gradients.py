@@ -19,7 +19,7 @@ from mlxq.calibration import store, walk
 from mlxq.calibration.experts import indices_of
 from mlxq.calibration.lockstep import Call, Lockstep, Site, intercepted
 from mlxq.calibration.schedule import Schedule
-from mlxq.calibration.statistics import rows_of
+from mlxq.calibration.statistics import muted, rows_of
 from mlxq.checkpoint.architecture import blocks_of, summary
 from mlxq.checkpoint.source import Source
 from mlxq.checkpoint.survey import is_expert_stack, quantizable
@@ -32,6 +32,10 @@ HEAD, LOOKUPS = "head", "lookups"
 
 _BATCH_TOKENS = 1024
 _WIDEST_COVARIANCE = 8192
+
+_STEEPEST = 100.0
+"""Between blocks, no token's squared gradient exceeds this many times the median one's. On the way to an
+attention sink it is far larger, but the sink saturates, so such a slope holds only for tiny errors."""
 
 Sensitivities = dict[str, mx.array]
 """By `kind:path`. All but `tokens` are means over the tokens.
@@ -204,9 +208,8 @@ def _backward(
                 walk.materialize(blocks[path])
                 for i, (call, x) in enumerate(zip(kept[path], store.load_list(inputs), strict=True)):
                     recorder.add_rows(path, gradients[i])
-                    gradients[i] = recorder.vjp(
-                        partial(_rerun, call), x, gradients[i], recorder.sites_in(path)
-                    )
+                    g = recorder.vjp(partial(_rerun, call), x, gradients[i], recorder.sites_in(path))
+                    gradients[i] = g * mx.sqrt(muted(rows_of(g), _STEEPEST)).reshape(*g.shape[:-1], 1)
             walk.release(blocks[path])
             recorder.save(store.file_of(folder, path))
             store.save_list(store.file_of(folder, f"gradients-{index}"), gradients)

@@ -5,11 +5,15 @@ windows hold too few first tokens to protect that path, and a model that loses i
 """
 
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
 
 from mlxq.calibration.tokens import render
+from mlxq.calibration.walk import BATCH_TOKENS, batches_of
+from mlxq.checkpoint.architecture import load_tokenizer
+from mlxq.checkpoint.source import Source
 from mlxq.errors import MlxqError
 
 LENGTH = 2
@@ -22,6 +26,9 @@ _CHAT_SPACING = 16
 """One opening in this many is that of a chat."""
 
 _FIRST_TOKEN_WEIGHT = 4.0
+
+_BATCH_TOKENS = 256
+"""A recurrent layer holds a large state for each window, however short."""
 
 
 def openings_of(windows: mx.array, tokenizer: Any) -> mx.array:
@@ -38,6 +45,19 @@ def openings_of(windows: mx.array, tokenizer: Any) -> mx.array:
     return openings
 
 
-def opening_weights(openings: mx.array) -> mx.array:
-    """How much each of their tokens [T] counts, if an ordinary token counts 1."""
-    return mx.tile(mx.array([_FIRST_TOKEN_WEIGHT] + [1.0] * (LENGTH - 1)), len(openings))
+class Batches:
+    """What goes through the model: the openings of `windows`, then the windows, `tokens` at a time."""
+
+    def __init__(self, source: Source, windows: mx.array, tokens: int = BATCH_TOKENS) -> None:
+        openings = openings_of(windows, load_tokenizer(source.folder, source.trust_remote_code))
+        self.arrays = batches_of(openings, _BATCH_TOKENS) + batches_of(windows, tokens)
+        self._openings, self._ordinary = len(openings), windows.size
+
+    def weights(self, ordinary: mx.array | None = None) -> mx.array:
+        """How much each token [T] counts. The windows' tokens count `ordinary`, or else 1."""
+        first = mx.tile(mx.array([_FIRST_TOKEN_WEIGHT] + [1.0] * (LENGTH - 1)), self._openings)
+        return mx.concatenate([first, mx.ones(self._ordinary) if ordinary is None else ordinary])
+
+    def split(self, tokens: mx.array) -> list[mx.array]:
+        """Values [T], by batch."""
+        return mx.split(tokens, list(accumulate(batch.size for batch in self.arrays[:-1])))

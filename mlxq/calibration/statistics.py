@@ -25,10 +25,10 @@ def rows_of(x: mx.array) -> mx.array:
     return x.reshape(-1, x.shape[-1]).astype(mx.float32)
 
 
-def _muted(x: mx.array) -> mx.array:
-    """Row weights [T, 1] that keep the few tokens with huge activations from drowning the rest."""
+def muted(x: mx.array, loudest: float = LOUDEST) -> mx.array:
+    """Weights [T, 1] for the squares of rows x [T, K], which keep a few huge rows from drowning the rest."""
     energy = (x[:, None] @ x[:, :, None])[:, 0]
-    return mx.minimum(1, LOUDEST * nonzero(mx.median(energy)) / nonzero(energy))
+    return mx.minimum(1, loudest * nonzero(mx.median(energy)) / nonzero(energy))
 
 
 def moments(
@@ -41,7 +41,7 @@ def moments(
     for i, x in enumerate(map(rows_of, inputs)):
         if not len(x):
             continue
-        root = mx.sqrt(_muted(x) if weights is None else _muted(x) * weights[i][:, None])
+        root = mx.sqrt(muted(x) if weights is None else muted(x) * weights[i][:, None])
         scaled = x * root
         h = h + gram(scaled)
         if sources is not None and drift is not None:

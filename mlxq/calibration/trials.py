@@ -14,6 +14,7 @@ import numpy as np
 from mlxq.calibration import experts, store, walk
 from mlxq.calibration.gradients import HEAD, LOOKUPS, Sensitivities
 from mlxq.calibration.lockstep import Call, Lockstep, Site
+from mlxq.calibration.openings import Batches
 from mlxq.calibration.schedule import Schedule
 from mlxq.calibration.statistics import TIED_DAMPING, moments, rows_of
 from mlxq.checkpoint.source import Source
@@ -73,8 +74,9 @@ def _noise_harms(weight: mx.array, slope: mx.array) -> mx.array:
 
 
 class _Trials:
-    def __init__(self, model: nn.Module, schedule: Schedule, calibrated: bool, fit: int) -> None:
-        self.schedule, self.calibrated, self.fit = schedule, calibrated, fit
+    def __init__(self, model: nn.Module, schedule: Schedule, calibrated: bool, batches: Batches) -> None:
+        self.schedule, self.calibrated, self.batches = schedule, calibrated, batches
+        self.fit = len(batches.arrays)
         """The first `fit` passes are calibration windows; the rest are those of the gradients."""
         self.modules, self.banks = dict(model.named_modules()), walk.expert_banks(model)
         self.weights = {p: m.weight for p, m in quantizable(model).items() if candidates(m.weight.shape[-1])}
@@ -115,7 +117,9 @@ class _Trials:
     def dense(
         self, team: list[str], calls: Sequence[Call], seen: Sensitivities, lookups: Sensitivities
     ) -> Harms:
-        h, _ = moments([call.x for call in calls[: self.fit]], None)
+        h, _ = moments(
+            [call.x for call in calls[: self.fit]], None, self.batches.split(self.batches.weights())
+        )
         harms, variances = self.team(
             {path: self.weights.pop(path)[None] for path in team},
             {path: np.asarray(seen[f"outputs:{path}"]) for path in team},
@@ -136,7 +140,7 @@ class _Trials:
     ) -> Harms:
         fit, probe = experts.Routing.of(calls[: self.fit]), experts.Routing.of(calls[self.fit :])
         stacks = experts.stacks_of(path, self.banks[path])
-        weights = np.asarray(experts.row_weights(mx.concatenate(scores[: self.fit])))
+        weights = np.asarray(experts.row_weights(mx.concatenate(scores[: self.fit]), self.batches.weights()))
         held_out = np.asarray(
             experts.row_weights(mx.concatenate(scores[self.fit :]), seen[f"tokens:{path}"], 2)
         )
@@ -215,8 +219,8 @@ def measure_harms(
 ) -> Harms:
     """Walk the source. `folder` holds its sensitivities on the `probe` windows, and this walk's progress."""
     model = source.load()
-    batches = walk.batches_of(fit)
-    trials = _Trials(model, schedule, calibrated, len(batches))
+    batches = Batches(source, fit)
+    trials = _Trials(model, schedule, calibrated, batches)
     walk.widen(model)
     walk.materialize_ends(model)
     files = [store.file_of(folder, f"harms-{block}") for block in schedule.blocks]
@@ -226,7 +230,7 @@ def measure_harms(
     tail = trials.teams(None)
     harms: Harms = {}
     sites = [walk.module_site(path, trials.modules[path]) for path in [*schedule.blocks, *tail]]
-    with Lockstep(walk.forward_passes(model, batches + walk.batches_of(probe)), sites) as run:
+    with Lockstep(walk.forward_passes(model, batches.arrays + walk.batches_of(probe)), sites) as run:
         for index, (path, calls) in enumerate(run):
             if path in tail:
                 with batch_kernels():
