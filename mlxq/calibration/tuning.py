@@ -25,9 +25,9 @@ class Tuning:
 
     iters: int = 28
     """Steps for each block."""
-    lr: float = 0.05
+    lr: float = 0.04
     """The first step of a code's offset, in codes. Both rates fall linearly to zero."""
-    minmax_lr: float = 0.003
+    minmax_lr: float = 0.001
     """The first step of a scale and a bias, as a share of the scale and of half the range."""
 
 
@@ -124,11 +124,7 @@ def tune_block(
         path: k.packed(*p) for path, k, *p in zip(start, knobs, offsets["all"], grids["all"], strict=True)
     }
     after = judge(tuned)
-    LOG.append(after / before)
     if after < before and not any(map(overflows, tuned.values())):
         return tuned
     judge(start)
     return None
-
-
-LOG: list[float] = []
