@@ -64,7 +64,7 @@ def nearest_codes(groups: mx.array, scale: mx.array, bias: mx.array, top: int) -
     codes, error, norm = np.empty(groups.shape, np.uint8), 0.0, 0.0
     with np.errstate(all="ignore"):  # callers check for overflow
         for rows in _pieces(groups):
-            x = values[rows].astype(np.uint32 if brain else np.float32)
+            x: np.ndarray = values[rows].astype(np.uint32 if brain else np.float32)
             x = np.left_shift(x, 16, out=x).view(np.float32) if brain else x
             norm += float(np.vdot(x, x))
             x -= biases[rows]
