@@ -1,5 +1,6 @@
 """The block walk, the experts' statistics, and calibration text."""
 
+import gc
 import json
 
 import mlx.core as mx
@@ -81,6 +82,23 @@ def test_expert_statistics_keep_to_the_budget(tmp_path, monkeypatch):
     source = make_model(tmp_path / "source", "qwen3_moe")
     report = mlxq.quantize(source, {"@experts": 3}, tmp_path / "out", calibration_tokens=512)
     assert batches == [1] * 16 and all(m["output_error"] < 0.7 for m in report["modules"].values())
+
+
+@pytest.mark.parametrize("method", ["calibrated", "tuned"])
+def test_a_finished_block_leaves_no_arrays_behind(tmp_path, request, method):
+    source, held = make_model(tmp_path / "source", "granitemoe", num_hidden_layers=4), {}
+    gc.collect()
+    gc.disable()  # it counts objects, not bytes, so it may not run for many blocks
+    request.addfinalizer(gc.enable)
+
+    def progress(stage, done, _):
+        held[stage, done] = mx.get_active_memory()
+
+    recipe = {"*": 4, "$method": method, "$tuning": {"iters": 1}}
+    mlxq.quantize(source, recipe, tmp_path / "out", calibration_tokens=512, progress=progress)
+    hidden_states = 512 * 64 * 4
+    assert held["Calibrating", 4] - held["Calibrating", 2] < hidden_states
+    assert method != "tuned" or held["Gradients", 12] - held["Gradients", 8] < hidden_states
 
 
 def test_experts_that_see_little_or_nothing_are_reported(tmp_path, notices):

@@ -68,6 +68,8 @@ def intercepted(sites: Iterable[Site], handle: Callable[[str, Call], Any]) -> It
         for site in sites:
             stack.callback(object.__setattr__, site.module, "__class__", type(site.module))
             object.__setattr__(site.module, "__class__", hook(site))
+            # Only the cycle collector frees a class, so it must not hold on to `handle` and its arrays.
+            stack.callback(delattr, type(site.module), site.method)
         yield
 
 
