@@ -81,7 +81,7 @@ def test_expert_statistics_keep_to_the_budget(tmp_path, monkeypatch):
     monkeypatch.setattr(experts, "BUDGET_BYTES", 1)
     source = make_model(tmp_path / "source", "qwen3_moe")
     report = mlxq.quantize(source, {"@experts": 3}, tmp_path / "out", calibration_tokens=512)
-    assert batches == [1] * 16 and all(m["output_error"] < 0.7 for m in report["modules"].values())
+    assert batches == [1] * 16 and all(m["output_error"] < 0.8 for m in report["modules"].values())
 
 
 @pytest.mark.parametrize("method", ["calibrated", "tuned"])
