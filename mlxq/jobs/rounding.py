@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +79,6 @@ class Rounder:
         total, done = sum(array.size for array in weights.values()), 0
         for name in list(weights):
             weight, path = read_weight(name, weights.pop(name)), name.removesuffix(".weight")
-            mx.async_eval(list(islice(weights.values(), 1)))  # the next one is read meanwhile
             if path not in self.grids:
                 self.writer.write(name, weight)
                 self.writer.commit({"modules": {}})
