@@ -20,7 +20,7 @@ def plainly_rounded_block(grid):
     block = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32))
     modules = {"first": block.layers[0], "last": block.layers[2]}
     inputs = mx.random.normal((8, 1, 256, 32))
-    targets = [Target(Call(block, (x,), {}), block(x), mx.ones(256)) for x in inputs]
+    targets = [Target(Call(block, (x,), {}), block(x)) for x in inputs]
     return block, modules, {path: round_plain(m.weight, grid)[0] for path, m in modules.items()}, targets
 
 
@@ -41,7 +41,7 @@ def test_tuning_brings_a_block_closer_and_keeps_its_grid(grid):
 
 def test_what_is_worse_on_held_out_windows_is_thrown_away():
     block, modules, start, targets = plainly_rounded_block(Grid(4, 32))
-    misleading = [Target(t.call, 2 * t.output, t.tokens) for t in targets[:-1]]
+    misleading = [Target(t.call, 2 * t.output) for t in targets[:-1]]
     assert tune_block(block, modules, start, [*misleading, targets[-1]], None, Tuning(20, 0.05, 0.01)) is None
     assert all(mx.array_equal(modules[path].weight, packed.decode()) for path, packed in start.items())
 

@@ -52,7 +52,7 @@ class _Pair:
         self.schedule, self.grids = schedule, grids
         self.source, self.student = source.load(), source.load(shapes_only=True)
         self.modules = dict(self.source.named_modules()), dict(self.student.named_modules())
-        self.todo = {path: self.modules[0][path].weight for path in grids if path not in done}
+        self.unsolved = {path: self.modules[0][path].weight for path in grids if path not in done}
         self.banks = walk.expert_banks(self.source)
         walk.widen(self.source)
         self.student.update(self.source.parameters())
@@ -62,21 +62,15 @@ class _Pair:
     def sites(self, paths: Sequence[str]) -> list[Site]:
         return [walk.module_site(path, modules[path]) for modules in self.modules for path in paths]
 
-    def token_weights(self, guide: Sensitivities, paths: Sequence[str]) -> mx.array:
-        """How much each token [T] counts. The root keeps a few large gradients from deciding everything."""
-        found = [guide[key] for path in paths if (key := f"tokens:{path}") in guide]
-        weights = mx.stack(found).sum(0) ** 0.5 if found else mx.zeros(1)
-        return self.batches.weights(weights / weights.mean() if weights.any() else None)
-
     def solve_dense(self, team: list[str], calls: Sequence[Call], step: Step, guide: Sensitivities) -> None:
         half = len(calls) // 2
         tied = hasattr(self.modules[0][team[0]], "as_linear")
         h, drift = moments(
             [call.x for call in calls[half:]],
             None if tied else [call.x for call in calls[:half]],
-            self.batches.split(self.token_weights(guide, team)),
+            self.batches.split(self.batches.weights()),
         )
-        weights = {path: self.todo.pop(path)[None] for path in team}
+        weights = {path: self.unsolved.pop(path)[None] for path in team}
         metrics = {path: guide[key] for path in team if (key := f"covariance:{path}") in guide}
         drift = None if drift is None else drift[None]
         damping = TIED_DAMPING if tied else DAMPING
@@ -87,13 +81,13 @@ class _Pair:
     def solve_block(self, block: str, calls: Sequence[Call], guide: Sensitivities) -> Step:
         """Run the block for every call, solving each module as the calls reach it."""
         step, half = Step(), len(calls) // 2
-        teams = self.schedule.teams(path for path in self.todo if path.startswith(f"{block}."))
+        teams = self.schedule.teams(path for path in self.unsolved if path.startswith(f"{block}."))
         for path, inner, scores in block_stops(block, calls, self.modules, teams, self.banks):
             if not scores:
                 self.solve_dense(teams[path], inner, step, guide)
                 continue
             current = {name: stack.weight for name, stack in stacks_of(path, self.modules[1][path]).items()}
-            importance = row_weights(mx.concatenate(scores), self.token_weights(guide, [path]))
+            importance = row_weights(mx.concatenate(scores), self.batches.weights())
             sides, metric = (inner[:half], inner[half:]), guide.get(f"covariance:{path}")
             solved, counts = solve_bank(
                 path, self.banks[path], sides, importance, teams, self.grids, current, metric
@@ -102,7 +96,7 @@ class _Pair:
             step.starved += int((counts < FEW_TOKENS).sum())
             step.experts += len(counts)
             for name in solved:
-                del self.todo[name]
+                del self.unsolved[name]
         return step
 
     def tune_block(self, block: str, calls: Sequence[Call], guide: Sensitivities, settings: Tuning) -> Step:
@@ -112,15 +106,8 @@ class _Pair:
         step = self.solve_block(block, calls, guide)
         if not (step.solved and settings.iters):
             return step
-        shares = self.batches.split(self.token_weights(guide, [block]))
-        if any(
-            walk.hidden(c.output).shape[:2] != b.shape
-            for c, b in zip(calls, self.batches.arrays, strict=False)
-        ):
-            shares = [mx.ones(1)] * half  # the block's output does not have one row a token
-        targets = [
-            Target(c, walk.hidden(s.output), w) for c, s, w in zip(fresh, calls[:half], shares, strict=True)
-        ]
+        targets = [Target(c, walk.hidden(s.output)) for c, s in zip(fresh, calls[:half], strict=True)]
+        del targets[: self.batches.first_ordinary]
         start = {path: solved.packed for path, solved in step.solved.items()}
         student, step.tuned = self.modules[1], False
         if tuned := tune_block(
@@ -148,7 +135,7 @@ def calibrate(
 
     The hidden states after each block are saved in `folder`. With `finished` blocks done in an earlier run,
     those only build a lazy graph, and the saved states take the place of the last one's output.
-    With `tuning`, `folder` holds the source's sensitivities on `windows`.
+    With `tuning`, `folder` holds the source's sensitivities, with covariances.
     """
     batches = Batches(source, windows, min(STEP_TOKENS, windows.size // 2) if tuning else walk.BATCH_TOKENS)
     pair = _Pair(source, schedule, grids, done, batches)
@@ -156,7 +143,7 @@ def calibrate(
     passes = [
         run for model in (pair.source, pair.student) for run in walk.forward_passes(model, batches.arrays)
     ]
-    tail = schedule.teams(path for path in pair.todo if schedule.block_of(path) is None)
+    tail = schedule.teams(path for path in pair.unsolved if schedule.block_of(path) is None)
     states = walk.SavedStates(folder, finished, pair.source)
     last, path = Step(), schedule.blocks[0]
     walk.materialize_ends(pair.source)

@@ -33,6 +33,9 @@ HEAD, LOOKUPS = "head", "lookups"
 _BATCH_TOKENS = 1024
 _WIDEST_COVARIANCE = 8192
 
+_SAMPLING_DAMPING = 5.0
+"""A covariance of N outputs from T tokens is partly noise, so its diagonal grows by this times N / T."""
+
 _STEEPEST = 100.0
 """Between blocks, no token's squared gradient exceeds this many times the median one's. On the way to an
 attention sink it is far larger, but the sink saturates, so such a slope holds only for tiny errors."""
@@ -40,10 +43,10 @@ attention sink it is far larger, but the sink saturates, so such a slope holds o
 Sensitivities = dict[str, mx.array]
 """By `kind:path`. All but `tokens` are means over the tokens.
 
-tokens      [T]     |g|² of each token, at a module, an expert bank or a block
+tokens      [T]     |g|² of each token, at a module or an expert bank
 outputs     [E, N]  g² at each output of a module
 slope       []      twice the KL of independent noise of variance 1 on every weight of a module
-covariance  [N, N]  g gᵀ at a module, an expert bank or a block, when asked for
+covariance  [N, N]  g gᵀ, damped, at a module, an expert bank or a block, when asked for
 """
 
 
@@ -92,18 +95,24 @@ class _Recorder:
         self._sums[key] = self._sums.get(key, 0) + value / self._tokens
         mx.eval(self._sums[key])
 
-    def add_rows(self, path: str, g: mx.array, energy: mx.array | None = None) -> None:
-        """Record gradients [..., N] that have one row a token."""
-        self._rows[path].append((mx.square(g).sum(-1) if energy is None else energy).flatten())
+    def _add_tokens(self, path: str, energy: mx.array) -> None:
+        self._rows[path].append(energy.flatten())
         mx.eval(self._rows[path])
-        if self._covariances and g.shape[-1] <= _WIDEST_COVARIANCE:
-            self._add(f"covariance:{path}", gram(rows_of(g)))
+
+    def add_covariance(self, path: str, g: mx.array) -> None:
+        width = g.shape[-1]
+        if self._covariances and width <= _WIDEST_COVARIANCE:
+            rows = rows_of(g)
+            part = gram(rows * mx.sqrt(muted(rows)))
+            damping = _SAMPLING_DAMPING * width / self._tokens
+            self._add(f"covariance:{path}", part + mx.diag(damping * mx.diagonal(part)))
 
     def _absorb(self, path: str, call: Call, g: mx.array) -> None:
         module, square = self.modules.get(path), g * g
         energy = (square @ mx.ones((g.shape[-1], 1)))[..., 0]
         if module is None:
-            self.add_rows(path, g.sum(-2), energy.sum(-1))
+            self._add_tokens(path, energy.sum(-1))
+            self.add_covariance(path, g.sum(-2))
         elif mx.issubdtype(call.x.dtype, mx.integer):
             self._add(f"slope:{path}", energy.sum())
         else:
@@ -114,7 +123,10 @@ class _Recorder:
                 self._add(f"outputs:{path}", chosen.astype(mx.float32) @ rows_of(square))
             elif module.weight.ndim == 2:
                 self._add(f"outputs:{path}", rows_of(square).sum(0)[None])
-                self.add_rows(path, g, energy)
+                self._add_tokens(path, energy)
+                # The gradients of an MLP's many neurons are all but uncorrelated.
+                if g.shape[-1] <= 2 * call.x.shape[-1]:
+                    self.add_covariance(path, g)
 
     def save(self, file: Path) -> None:
         rows = {f"tokens:{path}": mx.concatenate(parts) for path, parts in self._rows.items()}
@@ -207,7 +219,7 @@ def _backward(
             with batch_kernels():
                 walk.materialize(blocks[path])
                 for i, (call, x) in enumerate(zip(kept[path], store.load_list(inputs), strict=True)):
-                    recorder.add_rows(path, gradients[i])
+                    recorder.add_covariance(path, gradients[i])
                     g = recorder.vjp(partial(_rerun, call), x, gradients[i], recorder.sites_in(path))
                     gradients[i] = g * mx.sqrt(muted(rows_of(g), _STEEPEST)).reshape(*g.shape[:-1], 1)
             walk.release(blocks[path])

@@ -50,13 +50,15 @@ class Batches:
 
     def __init__(self, source: Source, windows: mx.array, tokens: int = BATCH_TOKENS) -> None:
         openings = openings_of(windows, load_tokenizer(source.folder, source.trust_remote_code))
-        self.arrays = batches_of(openings, _BATCH_TOKENS) + batches_of(windows, tokens)
+        self.arrays = batches_of(openings, _BATCH_TOKENS)
+        self.first_ordinary = len(self.arrays)
+        self.arrays += batches_of(windows, tokens)
         self._openings, self._ordinary = len(openings), windows.size
 
-    def weights(self, ordinary: mx.array | None = None) -> mx.array:
-        """How much each token [T] counts. The windows' tokens count `ordinary`, or else 1."""
+    def weights(self) -> mx.array:
+        """How much each token [T] counts."""
         first = mx.tile(mx.array([_FIRST_TOKEN_WEIGHT] + [1.0] * (LENGTH - 1)), self._openings)
-        return mx.concatenate([first, mx.ones(self._ordinary) if ordinary is None else ordinary])
+        return mx.concatenate([first, mx.ones(self._ordinary)])
 
     def split(self, tokens: mx.array) -> list[mx.array]:
         """Values [T], by batch."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -10,9 +9,12 @@ import mlx.optimizers as optimizers
 
 from mlxq.calibration import walk
 from mlxq.calibration.lockstep import Call
-from mlxq.calibration.statistics import rows_of
+from mlxq.calibration.statistics import muted, rows_of
 from mlxq.packing import Packed, pack, unpack
 from mlxq.solvers.plain import as_stored, overflows
+
+GRADIENT_TOKENS = 16384
+"""The most tokens of the backward pass that says which errors reach the logits."""
 
 STEP_TOKENS = 1024
 HELD_OUT = 8
@@ -23,21 +25,23 @@ HELD_OUT = 8
 class Tuning:
     """The settings of a recipe's `$tuning`, under AutoRound's names."""
 
-    iters: int = 28
+    iters: int = 16
     """Steps for each block."""
-    lr: float = 0.04
-    """The first step of a code's offset, in codes. Both rates fall linearly to zero."""
-    minmax_lr: float = 0.001
+    lr: float = 0.06
+    """The first step of a code's offset, in codes. Both rates fall linearly to zero.
+
+    By default a code moves only if nearly all steps agree: a move by chance undoes the error feedback.
+    """
+    minmax_lr: float = 0.003
     """The first step of a scale and a bias, as a share of the scale and of half the range."""
 
 
 @dataclass(frozen=True)
 class Target:
-    """What one call of the quantized block should return, and how much each token counts."""
+    """What one call of the quantized block should return."""
 
     call: Call
     output: mx.array
-    tokens: mx.array
 
 
 class _Knobs:
@@ -73,7 +77,7 @@ class _Knobs:
 def _loss(target: Target, metric: mx.array | None) -> mx.array:
     miss = rows_of(walk.hidden(target.call.copy().run()) - target.output)
     energy = (miss * (miss if metric is None else miss @ metric)).sum(-1)
-    return (energy.reshape(-1, len(target.tokens)) @ target.tokens).sum()
+    return energy @ muted(rows_of(target.output))[:, 0]
 
 
 def tune_block(
@@ -100,29 +104,25 @@ def tune_block(
     if not (training and before and settings.iters):
         return None
     knobs = [_Knobs(packed) for packed in start.values()]
-    offsets, grids = ({"all": list(part)} for part in zip(*(k.zeros() for k in knobs), strict=True))
+    offsets, grids = map(list, zip(*(k.zeros() for k in knobs), strict=True))
 
-    def loss(offsets: dict[str, Any], grids: dict[str, Any], target: Target) -> mx.array:
-        for path, k, offset, grid in zip(start, knobs, offsets["all"], grids["all"], strict=True):
+    def loss(offsets: list[mx.array], grids: list[mx.array], target: Target) -> mx.array:
+        for path, k, offset, grid in zip(start, knobs, offsets, grids, strict=True):
             modules[path].weight = k.weight(offset, grid)
         return _loss(target, metric) / before
 
-    rates = (
-        optimizers.linear_schedule(rate, 0, settings.iters) for rate in (settings.lr, settings.minmax_lr)
-    )
-    for_offsets, for_grids = (optimizers.Adam(rate, eps=1e-12, bias_correction=True) for rate in rates)
+    rate = optimizers.linear_schedule(settings.minmax_lr, 0, settings.iters)
+    adam = optimizers.Adam(rate, eps=1e-12, bias_correction=True)
     block.train()  # recurrent layers then use operations that have gradients
     for step in range(settings.iters):
-        slopes = mx.grad(loss, (0, 1))(offsets, grids, training[step % len(training)])
-        offsets, grids = (
-            for_offsets.apply_gradients(slopes[0], offsets),
-            for_grids.apply_gradients(slopes[1], grids),
-        )
-        mx.eval(offsets, grids, for_offsets.state, for_grids.state)
+        by_offset, by_grid = mx.grad(loss, (0, 1))(offsets, grids, training[step % len(training)])
+        # Offsets follow the sign alone, as in AutoRound: Adam would hold two more copies of the block.
+        stride = settings.lr * (1 - step / settings.iters)
+        offsets = [offset - stride * mx.sign(slope) for offset, slope in zip(offsets, by_offset, strict=True)]
+        grids = adam.apply_gradients({"all": by_grid}, {"all": grids})["all"]
+        mx.eval(offsets, grids, adam.state)
     block.eval()
-    tuned = {
-        path: k.packed(*p) for path, k, *p in zip(start, knobs, offsets["all"], grids["all"], strict=True)
-    }
+    tuned = {path: k.packed(*p) for path, k, *p in zip(start, knobs, offsets, grids, strict=True)}
     after = judge(tuned)
     if after < before and not any(map(overflows, tuned.values())):
         return tuned

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlxq.calibration.schedule import Schedule, schedule
 from mlxq.calibration.tokens import WINDOW
-from mlxq.calibration.tuning import Tuning
+from mlxq.calibration.tuning import GRADIENT_TOKENS, Tuning
 from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.location import side_files
 from mlxq.checkpoint.report import REPORT, Report, read_report
@@ -92,7 +92,7 @@ def _write(
     # Hidden states of both models, saved after one block while those of the block before still stand.
     states = 16 * calibration.text.size * width if calibration else 0
     if calibration and calibration.tuning:  # every block's inputs, until the backward pass has used them
-        states += 4 * calibration.text.size * width * len(calibration.schedule.blocks)
+        states += 4 * min(calibration.text.size, GRADIENT_TOKENS) * width * len(calibration.schedule.blocks)
     space.require_space(plan.nbytes + side + states + _SPARE_BYTES)
     stage_side_files(source, plan, space.staged)
     grids = {row.module.path: row.grid for row in plan.rows if row.grid}

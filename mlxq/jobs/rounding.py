@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten
 from mlxq.calibration.calibrate import calibrate
 from mlxq.calibration.gradients import measure_sensitivities
 from mlxq.calibration.schedule import Schedule
-from mlxq.calibration.tuning import Tuning
+from mlxq.calibration.tuning import GRADIENT_TOKENS, Tuning
 from mlxq.checkpoint.shards import ShardWriter
 from mlxq.checkpoint.source import Source
 from mlxq.checkpoint.survey import quantize_modules
@@ -102,7 +102,8 @@ class Rounder:
             return
         weights = {name: array for name, array in self.source.weights().items() if name in missing}
         if tuning:
-            measure_sensitivities(self.source, schedule, windows, folder, True, self.progress)
+            sample = windows[:: -(-windows.size // GRADIENT_TOKENS)]
+            measure_sensitivities(self.source, schedule, sample, folder, True, self.progress)
         finished, total = sum("experts" in step for step in self.writer.steps), len(schedule.blocks) + 1
         self.progress("Calibrating", finished, total)
         for step in calibrate(
