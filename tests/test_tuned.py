@@ -1,6 +1,7 @@
 """`--method tuned`: gradient steps on a block, and the check on windows that they did not train on."""
 
 import json
+from unittest.mock import patch
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -8,8 +9,9 @@ import pytest
 from models import make_model
 
 import mlxq
+from mlxq.calibration.gradients import _Recorder
 from mlxq.calibration.lockstep import Call
-from mlxq.calibration.tuning import Target, Tuning, tune_block
+from mlxq.calibration.tuning import Target, Tuning, _Knobs, tune_block
 from mlxq.grid import Grid
 from mlxq.solvers.plain import round_plain
 
@@ -44,6 +46,33 @@ def test_what_is_worse_on_held_out_windows_is_thrown_away():
     misleading = [Target(t.call, 2 * t.output) for t in targets[:-1]]
     assert tune_block(block, modules, start, [*misleading, targets[-1]], None, Tuning(20, 0.05, 0.01)) is None
     assert all(mx.array_equal(modules[path].weight, packed.decode()) for path, packed in start.items())
+
+
+@pytest.mark.parametrize("iters", [16, 64])
+def test_at_the_default_rates_noise_moves_almost_no_code(iters):
+    block, modules, start, _ = plainly_rounded_block(Grid(2, 32))
+    inputs = mx.random.normal((iters + iters // 4, 1, 64, 32))
+    for path, packed in start.items():
+        modules[path].weight = packed.decode()
+    targets = [Target(Call(block, (x,), {}), block(x) + mx.random.normal(x.shape)) for x in inputs]
+
+    def moved(settings):
+        with patch.object(_Knobs, "packed", autospec=True, side_effect=_Knobs.packed) as packed:
+            tune_block(block, modules, start, targets, None, settings)
+        return sum(int((mx.abs(call.args[1]) > 0.5).sum()) for call in packed.call_args_list)
+
+    assert moved(Tuning.of(iters)) <= 3 and moved(Tuning.of(iters, lr=0.2)) > 100
+
+
+def test_a_covariance_is_not_ruled_by_one_token_and_is_damped_by_its_sample_size(tmp_path):
+    mx.random.seed(0)
+    gradients = mx.random.normal((320, 32))
+    gradients[0] = 1000.0
+    recorder = _Recorder(nn.Module(), len(gradients), True)
+    recorder.add_covariance("block", gradients)
+    recorder.save(tmp_path / "seen.safetensors")
+    covariance = mx.load(str(tmp_path / "seen.safetensors"))["covariance:block"]
+    assert mx.abs(covariance - (1 + 5 * 32 / 320) * mx.eye(32)).max() < 0.4
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2_moe", "qwen3_next"])

@@ -25,15 +25,20 @@ HELD_OUT = 8
 class Tuning:
     """The settings of a recipe's `$tuning`, under AutoRound's names."""
 
-    iters: int = 16
+    iters: int
     """Steps for each block."""
-    lr: float = 0.06
-    """The first step of a code's offset, in codes. Both rates fall linearly to zero.
-
-    By default a code moves only if nearly all steps agree: a move by chance undoes the error feedback.
-    """
-    minmax_lr: float = 0.003
+    lr: float
+    """The first step of a code's offset, in codes. Both rates fall linearly to zero."""
+    minmax_lr: float
     """The first step of a scale and a bias, as a share of the scale and of half the range."""
+
+    @staticmethod
+    def of(iters: int = 16, lr: float | None = None, minmax_lr: float | None = None) -> "Tuning":
+        """Fill in the defaults. A move by chance undoes the error feedback, and chance grows with √iters."""
+        root = max(iters, 1) ** 0.5
+        return Tuning(
+            iters, 0.24 / root if lr is None else lr, 0.012 / root if minmax_lr is None else minmax_lr
+        )
 
 
 @dataclass(frozen=True)

@@ -169,7 +169,7 @@ def quantize(
             settings = dict(rules.tuning) if rules else {}
             if "nsamples" in settings:
                 recorded.setdefault("tokens", settings.pop("nsamples") * WINDOW)
-            tuning = Tuning(**settings)
+            tuning = Tuning.of(**settings)
             header["$tuning"] = asdict(tuning)
         text = calibration_text(source, calibration, calibration_tokens, recorded)
         prepared = _prepare_calibration(source, wanted, text, tuning)
