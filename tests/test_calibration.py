@@ -1,6 +1,7 @@
 """The block walk, the experts' statistics, and calibration text."""
 
 import gc
+import io
 import json
 
 import mlx.core as mx
@@ -61,6 +62,19 @@ def test_the_stand_in_kernels_have_the_gradients_of_the_real_ones(tmp_path):
     expected = slope(x)
     with batch_kernels():
         assert mx.allclose(slope(x), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("chosen", [[0, 1, 2, 3, 1], [3, 0, 3], [2, 2]])
+def test_experts_get_their_gradients_without_a_padded_copy_for_each(chosen):
+    mx.random.seed(0)
+    x, stack = mx.random.normal((len(chosen), 1, 8)), mx.random.normal((4, 8, 6))
+    slopes = mx.grad(lambda x, w: mx.square(mx.gather_mm(x, w, rhs_indices=mx.array(chosen))).sum(), (0, 1))
+    expected, graph = slopes(x, stack), io.StringIO()
+    with batch_kernels():
+        found = slopes(x, stack)
+    mx.export_to_dot(graph, *found)
+    assert "Matmul" in graph.getvalue() and "SliceUpdate" not in graph.getvalue()
+    assert all(mx.allclose(a, b, atol=1e-4) for a, b in zip(found, expected, strict=True))
 
 
 def test_router_scores_are_read_from_the_caller(tmp_path):

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from itertools import pairwise
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -48,6 +49,13 @@ def _attention(
     return numpy_ops.attention(q * scale, k, v, mx.atleast_2d(mask).astype(mx.float32))
 
 
+def _pieces(x: mx.array, starts: Sequence[int]) -> list[mx.array]:
+    """`x` cut along its first axis. Under `mx.split`, each piece's gradient is padded to the size of `x`."""
+    cut = mx.custom_function(lambda whole: [whole[a:b] for a, b in pairwise([*starts, len(x)])])
+    cut.vjp(lambda whole, gradients, pieces: mx.concatenate(gradients))
+    return cut(x)
+
+
 def by_expert(x: mx.array, indices: mx.array, product: Callable[[int, mx.array], mx.array]) -> mx.array:
     """`product(expert, rows)` on the rows x [..., M, K] that `indices` [...] send to each expert."""
     leading = np.broadcast_shapes(x.shape[:-2], indices.shape)
@@ -57,7 +65,7 @@ def by_expert(x: mx.array, indices: mx.array, product: Callable[[int, mx.array],
     if order is not None:
         rows, experts = rows[mx.array(order)], experts[order]
     used, starts = np.unique(experts, return_index=True)
-    parts = mx.split(rows, starts[1:].tolist()) if len(used) > 1 else [rows]
+    parts = _pieces(rows, starts.tolist())
     y = mx.concatenate([product(int(e), part.flatten(0, 1)) for e, part in zip(used, parts, strict=True)])
     y = y.reshape(len(experts), x.shape[-2], -1)
     return (y if order is None else y[mx.array(np.argsort(order))]).reshape(*leading, *y.shape[1:])
@@ -68,8 +76,7 @@ def _gather_mm(
 ) -> mx.array:
     if lhs_indices is not None or rhs_indices is None or w.ndim != 3:
         return _stock_gather_mm(x, w, lhs_indices, rhs_indices, **more)
-    stack = w.swapaxes(-1, -2)
-    experts = mx.split(stack, len(stack)) if len(stack) > 1 else [stack]
+    experts = _pieces(w.swapaxes(-1, -2), range(len(w)))
     return by_expert(x, rhs_indices, lambda e, rows: rows @ experts[e].squeeze(0).T)
 
 
