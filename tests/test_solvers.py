@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mlxq.calibration.statistics import solve_team
 from mlxq.device import on_cpu, rounding
 from mlxq.device.blas import use_openblas
 from mlxq.grid import AFFINE_BITS, FLOAT_MODES, Grid
 from mlxq.packing import Packed, pack, unpack
-from mlxq.solvers.calibrated import solve, trial_errors
+from mlxq.solvers.calibrated import restore_gain, solve, trial_errors
 from mlxq.solvers.exact import fit_exact, is_exact
 from mlxq.solvers.hessian import factor
 from mlxq.solvers.plain import is_finite, overflows, relative_error, round_plain
@@ -137,6 +138,30 @@ def test_a_layer_repairs_error_in_its_inputs():
         return float(mx.square(x @ packed.decode()[0].T - source @ weight[0].T).sum())
 
     assert miss((x.T @ (source - x))[None]) < 0.4 * miss(None)
+
+
+@pytest.mark.parametrize("grid", [Grid(2), Grid(2, symmetric=True)])
+def test_each_expert_gets_back_most_of_the_gain_that_rounding_took(grid):
+    weight, x = mx.random.normal((3, 32, 128)), mx.random.normal((1024, 128))
+    weight[1] = mx.dequantize(*round_plain(weight[1], grid)[0].arrays().values(), bits=2)
+    weight[2] = 0
+    h = mx.stack([x.T @ x] * 3)
+    rounded = solve(weight, h, None, grid).packed
+    restored = solve_team({"w": weight}, {"w": grid}, h, None, {})["w"].packed
+
+    def gain(packed):
+        source = x @ weight[0].T
+        return (source * (x @ packed.decode()[0].T)).sum() / mx.square(source).sum()
+
+    assert gain(rounded) < 0.93 and gain(rounded) ** 0.4 < gain(restored) < 1
+    assert mx.array_equal(restored.weight, rounded.weight)
+    assert mx.array_equal(restored.decode()[1:], rounded.decode()[1:])  # those that lost nothing
+    assert not grid.symmetric or mx.allclose(restored.biases, -2 * restored.scales)
+
+
+def test_a_gain_is_not_restored_past_the_range_of_float16():
+    packed, _ = round_plain(mx.linspace(0, 60000, 64).astype(mx.float16)[None, None], Grid(2))
+    assert not overflows(restore_gain(packed, mx.array([0.6])))
 
 
 def test_an_output_metric_moves_the_error_to_where_it_costs_less():

@@ -41,6 +41,13 @@ def test_tuning_brings_a_block_closer_and_keeps_its_grid(grid):
     assert not grid.symmetric or all(mx.allclose(p.biases, -2 * p.scales) for p in tuned.values())
 
 
+def test_the_steps_do_not_shrink_a_weight_as_a_whole():
+    block, modules, start, targets = plainly_rounded_block(Grid(4, 32))
+    quieter = [Target(t.call, 0.8 * t.output) for t in targets]
+    tuned = tune_block(block, modules, start, quieter, None, Tuning(20, 0.0, 0.01))
+    assert abs((tuned["last"].scales / start["last"].scales).mean() - 1) < 1e-3
+
+
 def test_what_is_worse_on_held_out_windows_is_thrown_away():
     block, modules, start, targets = plainly_rounded_block(Grid(4, 32))
     misleading = [Target(t.call, 2 * t.output) for t in targets[:-1]]

@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlxq.device.kernels import gram
 from mlxq.grid import Grid
 from mlxq.packing import Packed, concatenate
-from mlxq.solvers.calibrated import output_gain, solve
+from mlxq.solvers.calibrated import output_gain, restore_gain, solve
 from mlxq.solvers.hessian import DAMPING
 from mlxq.solvers.plain import nonzero
 
@@ -95,7 +95,8 @@ def solve_team(
         solution = solve(stacked, h, drift, grid, _joint([metrics.get(path) for path in paths]), damping)
         for path, end in zip(paths, accumulate(weights[path].shape[1] for path in paths), strict=True):
             own = solution.take(slice(end - weights[path].shape[1], end))
-            mx.eval(own.packed.arrays())
+            packed = restore_gain(own.packed, output_gain(weights[path], own.packed, h))
+            mx.eval(packed.arrays())
             losses = float(own.loss.sum()), float(own.plain_loss.sum())
-            solved[path] = Solved(own.packed, *losses, output_gain(weights[path], own.packed, h))
+            solved[path] = Solved(packed, *losses, float(output_gain(weights[path], packed, h).mean()))
     return solved

@@ -65,8 +65,10 @@ class _Knobs:
     def _parts(self, offsets: mx.array, grid: mx.array) -> tuple[mx.array, mx.array, mx.array]:
         moved = mx.clip(self._codes + offsets + 0.5, 0, self._grid.top).astype(mx.uint8)
         codes = mx.stop_gradient(moved - offsets) + offsets  # rounding passes the gradient straight through
-        scale = self._scale * (1 + grid[0])
-        shift = -grid[0] if self._grid.symmetric else grid[1] - grid[0]
+        # A weight as a whole keeps its size, or the squared error would shrink it again: see `restore_gain`.
+        stretch = grid[0] - grid[0].mean((-3, -2), keepdims=True)
+        scale = self._scale * (1 + stretch)
+        shift = -stretch if self._grid.symmetric else grid[1] - stretch
         return codes, scale, self._bias + shift * self._middle * self._scale
 
     def weight(self, offsets: mx.array, grid: mx.array) -> mx.array:

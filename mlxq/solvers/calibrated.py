@@ -17,6 +17,9 @@ from mlxq.solvers.plain import as_stored, overflows, round_plain
 REPAIR = 0.4
 """How much of the error in its inputs a layer sets out to undo."""
 
+RESTORE = 0.7
+"""How much of the shrinking of its output a layer undoes, as a share of its logarithm."""
+
 MOST_BITS = 6
 """At more bits than this, plain rounding loses too little for calibration to matter."""
 
@@ -30,6 +33,8 @@ _MOST_WEIGHTS = 1 << 25
 """A large head goes through in pieces of about this size."""
 
 _GAIN_ROWS = 32
+_WHOLE_GAIN = 0.99
+"""Above this, rounding the scales and biases again would cost more than the stretch gives."""
 
 
 @dataclass
@@ -208,13 +213,25 @@ def solve(
     return Solution.join(parts)
 
 
-def output_gain(weight: mx.array, packed: Packed, h: mx.array) -> float:
-    """How much of the source's output the quantized weight passes on, from a sample of rows. 1 is all."""
+def output_gain(weight: mx.array, packed: Packed, h: mx.array) -> mx.array:
+    """How much of the source's output each expert passes on, from a sample of rows: [E]. 1 is all."""
     rows = slice(None, None, max(1, weight.shape[1] // _GAIN_ROWS))
     source = weight[:, rows].astype(mx.float32)
     output = source @ h
-    whole = float((source * output).sum())
-    return float((packed.map(lambda a: a[:, rows]).decode() * output).sum()) / whole if whole else 1.0
+    whole = (source * output).sum((1, 2))
+    return mx.where(whole > 0, (packed.map(lambda a: a[:, rows]).decode() * output).sum((1, 2)) / whole, 1)
+
+
+def restore_gain(packed: Packed, gain: mx.array) -> Packed:
+    """Stretch each expert's grids, to give back `RESTORE` of what its `gain` [E] lacks.
+
+    The least squared error shrinks an output. Unlike noise, that points the same way in every layer.
+    """
+    assert packed.biases is not None
+    stretch = mx.where(gain < _WHOLE_GAIN, mx.maximum(gain, 0.5) ** -RESTORE, 1)[:, None, None]
+    stretched = ((a * stretch).astype(a.dtype) for a in (packed.scales, packed.biases))
+    restored = Packed(packed.grid, packed.weight, *stretched)
+    return packed if overflows(restored) else restored
 
 
 def trial_errors(
