@@ -7,7 +7,7 @@ import click
 
 import mlxq
 from mlxq.cli import options
-from mlxq.cli.terminal import progress_bars, table
+from mlxq.cli.terminal import progress_bars, size_text, table
 
 _FINDINGS_SHOWN = 20
 
@@ -37,7 +37,7 @@ def export_command(model: str | None, output: str, **settings: Any) -> None:
         folder = mlxq.export(model, output, progress=progress, **settings)
     facts = mlxq.inspect(folder)
     click.echo(
-        f"Wrote {folder}: {facts['tensors']:,} tensors in {facts['bytes'] / 1e6:,.1f} MB, "
+        f"Wrote {folder}: {facts['tensors']:,} tensors in {size_text(facts['bytes'])}, "
         f"{facts['bits_per_weight']:.2f} bits a weight."
     )
 
