@@ -2,7 +2,7 @@
 
 
 class MlxqError(Exception):
-    """A fault that the user can mend. The message names the file or module, the cause and the remedy."""
+    """A fault that the user can fix. The message names the file or module, the cause and the remedy."""
 
 
 class SourceError(MlxqError):

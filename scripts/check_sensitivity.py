@@ -15,9 +15,9 @@ import mlxq
 from mlxq.calibration import walk
 from mlxq.calibration.calibrate import calibrate
 from mlxq.calibration.schedule import schedule
-from mlxq.calibration.tokens import EVALUATION_FILE, WINDOW, read_documents, to_windows
 from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.source import Source
+from mlxq.corpus.tokens import EVALUATION_FILE, WINDOW, read_documents, to_windows
 from mlxq.device.kernels import batch_kernels, probabilities
 from mlxq.grid import Grid
 from mlxq.jobs.inputs import calibration_text

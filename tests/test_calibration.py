@@ -10,13 +10,14 @@ import pytest
 from models import ARCHITECTURES, contents, make_model, make_own_model
 
 import mlxq
-from mlxq.calibration import experts, store, tokens, walk
+from mlxq.calibration import experts, store, walk
 from mlxq.calibration.calibrate import calibrate
 from mlxq.calibration.lockstep import Lockstep, Site, intercepted
 from mlxq.calibration.schedule import schedule
 from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.source import Source
 from mlxq.checkpoint.survey import survey
+from mlxq.corpus import tokens
 from mlxq.device.kernels import batch_kernels
 from mlxq.grid import Grid
 

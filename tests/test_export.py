@@ -12,8 +12,8 @@ from models import make_model
 
 import mlxq
 from mlxq import MlxqError
-from mlxq.checkpoint.foreign.contents import Contents
 from mlxq.checkpoint.location import locate
+from mlxq.checkpoint.readers.contents import Contents
 from mlxq.checkpoint.source import Source, is_export
 from mlxq.cli import main
 from mlxq.solvers import tq

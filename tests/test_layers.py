@@ -11,6 +11,7 @@ ROWS = [
     {"cli"},
     {"jobs"},
     {"calibration", "presentation", "runtime"},
+    {"corpus"},
     {"checkpoint"},
     {"solvers"},
     {"recipe", "device"},

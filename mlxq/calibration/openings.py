@@ -10,10 +10,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.calibration.tokens import render
 from mlxq.calibration.walk import BATCH_TOKENS, batches_of
 from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.source import Source
+from mlxq.corpus.tokens import render
 from mlxq.errors import MlxqError
 
 LENGTH = 2

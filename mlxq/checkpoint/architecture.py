@@ -56,7 +56,7 @@ def _require_trust(folder: Path, config: Config, trust_remote_code: bool) -> Non
         return
     if not isinstance(name, str) or Path(name).name != name or not (folder / name).is_file():
         raise MlxqError(
-            f"{folder / 'config.json'}: model_file {name!r} is not a file of that folder. Mend it."
+            f"{folder / 'config.json'}: model_file {name!r} is not a file of that folder. Fix it."
         )
     if not trust_remote_code:
         raise MlxqError(
@@ -78,7 +78,7 @@ def _classes(folder: Path, config: Config) -> tuple[Any, Any]:
                 f"{folder / name} does not define Model and ModelArgs: {summary(error)}"
             ) from error
     if not isinstance(config.get("model_type"), str):
-        raise MlxqError(f"{folder / 'config.json'} has no model_type. Mend it or download it again.")
+        raise MlxqError(f"{folder / 'config.json'} has no model_type. Fix it or download it again.")
     try:
         return mlx_lm_utils._get_classes(config)
     except (ValueError, AttributeError) as error:
@@ -98,7 +98,7 @@ def model_builder(folder: Path, config: Config, trust_remote_code: bool) -> Call
             model = model_class(args_class.from_dict(copy.deepcopy(config)))
         except Exception as error:
             raise MlxqError(
-                f"{folder / 'config.json'} does not describe a whole model: {summary(error)}. Mend it."
+                f"{folder / 'config.json'} does not describe a whole model: {summary(error)}. Fix it."
             ) from error
         model.eval()
         return model

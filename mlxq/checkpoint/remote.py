@@ -61,7 +61,7 @@ def _attempt(what: str, call: Callable[[], T]) -> T:
             return call()
         except Exception as error:  # the HTTP client's and Xet's errors share no base class with the Hub's
             if not _may_pass(error):
-                remedy = _LOG_IN if _status(error) in (401, 403) else "Mend that and run the same command."
+                remedy = _LOG_IN if _status(error) in (401, 403) else "Fix that and run the same command."
                 raise MlxqError(f"Cannot {what}: {_reason(error)}. {remedy}") from error
             if (wait := next(waits, None)) is None:
                 raise MlxqError(

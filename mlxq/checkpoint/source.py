@@ -11,12 +11,12 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxq.checkpoint.architecture import model_builder, read_config, summary
-from mlxq.checkpoint.foreign.carry import Carrier
-from mlxq.checkpoint.foreign.contents import Contents, float_config
-from mlxq.checkpoint.foreign.exported import find_manifest
-from mlxq.checkpoint.foreign.lineage import Origin, lineage
-from mlxq.checkpoint.foreign.resaved import with_older_names
 from mlxq.checkpoint.location import locate, side_files
+from mlxq.checkpoint.readers.carry import Carrier
+from mlxq.checkpoint.readers.contents import Contents, float_config
+from mlxq.checkpoint.readers.exported import find_manifest
+from mlxq.checkpoint.readers.lineage import Origin, lineage
+from mlxq.checkpoint.readers.resaved import with_older_names
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
 from mlxq.packing import Packed

@@ -60,9 +60,9 @@ def read_json(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise MlxqError(f"Cannot read {path}: {error.strerror}. Is this a whole model folder?") from error
     except (ValueError, RecursionError) as error:
-        raise MlxqError(f"{path} is not valid JSON ({error}). Mend it or download it again.") from error
+        raise MlxqError(f"{path} is not valid JSON ({error}). Fix it or download it again.") from error
     if not isinstance(data, dict):
-        raise MlxqError(f"{path} must hold a JSON object. Mend it or download it again.")
+        raise MlxqError(f"{path} must hold a JSON object. Fix it or download it again.")
     return data
 
 
@@ -102,7 +102,7 @@ def read_index(folder: Path) -> dict[str, str] | None:
         raise MlxqError(f"{folder / INDEX} has no weight_map. Download it again.")
     for name in files.values():
         if not isinstance(name, str) or Path(name).name != name:
-            raise MlxqError(f"{folder / INDEX} names {name!r}, which is not a file of its folder. Mend it.")
+            raise MlxqError(f"{folder / INDEX} names {name!r}, which is not a file of its folder. Fix it.")
     return files
 
 

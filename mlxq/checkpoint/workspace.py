@@ -156,4 +156,4 @@ def workspace(output: Path) -> Iterator[Workspace]:
             raise MlxqError(
                 f"The disk filled up while writing {output}. Make room and run the same command to go on."
             ) from error
-        raise MlxqError(f"Cannot write {output}: {error}. Mend that and run the same command.") from error
+        raise MlxqError(f"Cannot write {output}: {error}. Fix that and run the same command.") from error

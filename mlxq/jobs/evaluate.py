@@ -13,7 +13,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlxq.calibration import tokens, walk
+from mlxq.calibration import walk
 from mlxq.calibration.experts import indices_of
 from mlxq.calibration.lockstep import Call, Site, intercepted
 from mlxq.checkpoint.architecture import blocks_of, load_stock, load_tokenizer
@@ -21,6 +21,7 @@ from mlxq.checkpoint.report import REPORT, read_report
 from mlxq.checkpoint.source import Source, is_export
 from mlxq.checkpoint.tensors import read_json
 from mlxq.checkpoint.workspace import write_file
+from mlxq.corpus import tokens
 from mlxq.device.kernels import batch_kernels, probabilities
 from mlxq.errors import MlxqError
 from mlxq.jobs.inputs import PathLike, as_list

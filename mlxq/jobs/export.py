@@ -9,11 +9,11 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxq.checkpoint.architecture import config_text
-from mlxq.checkpoint.foreign import int8, tq
-from mlxq.checkpoint.foreign.contents import Contents, float_config, stated_config
-from mlxq.checkpoint.foreign.encoded import FLOATS
-from mlxq.checkpoint.foreign.exported import EXACT, write_notes
 from mlxq.checkpoint.location import Location, locate_tensors, side_files
+from mlxq.checkpoint.readers import int8, tq
+from mlxq.checkpoint.readers.contents import Contents, float_config, stated_config
+from mlxq.checkpoint.readers.encoded import FLOATS
+from mlxq.checkpoint.readers.exported import EXACT, write_notes
 from mlxq.checkpoint.tensors import Entry
 from mlxq.checkpoint.workspace import check_replaceable, is_model_file, workspace
 from mlxq.errors import MlxqError
@@ -43,7 +43,7 @@ def _check(name: str, array: mx.array, layout: str) -> None:
     if mx.issubdtype(array.dtype, mx.floating):
         if not mx.isfinite(array).all():
             raise MlxqError(
-                f"{name} holds NaN or infinite values. Mend the checkpoint, or name the tensor with --keep."
+                f"{name} holds NaN or infinite values. Fix the checkpoint, or name the tensor with --keep."
             )
     elif layout == "int8" and not (array.astype(mx.float32).astype(array.dtype) == array).all():
         raise MlxqError(

@@ -8,10 +8,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.calibration import tokens
 from mlxq.calibration.selfwritten import continue_windows
 from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.source import Source
+from mlxq.corpus import tokens
 from mlxq.errors import MlxqError
 from mlxq.progress import Progress, notice
 from mlxq.recipe import METHODS, Recipe, read_recipe

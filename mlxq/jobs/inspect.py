@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mlxq.checkpoint.foreign.contents import Contents, stated_config
-from mlxq.checkpoint.foreign.encoded import Encoded
-from mlxq.checkpoint.foreign.exported import EXACT, find_manifest, read_manifest
-from mlxq.checkpoint.foreign.manifest import Manifest, parse
 from mlxq.checkpoint.location import Location, locate_tensors
+from mlxq.checkpoint.readers.contents import Contents, stated_config
+from mlxq.checkpoint.readers.encoded import Encoded
+from mlxq.checkpoint.readers.exported import EXACT, find_manifest, read_manifest
+from mlxq.checkpoint.readers.manifest import Manifest, parse
 from mlxq.checkpoint.report import REPORT, read_report
 from mlxq.checkpoint.tensors import INDEX, Entry, choose_shards, read_header, read_json
 from mlxq.errors import MlxqError

@@ -20,7 +20,7 @@ def read_weight(name: str, array: mx.array) -> mx.array:
     mx.eval(array)
     if not is_finite(array):
         raise SourceError(
-            f"{name} holds NaN or infinite values. The source is damaged: get it again, or mend it."
+            f"{name} holds NaN or infinite values. The source is damaged: get it again, or fix it."
         )
     return array
 

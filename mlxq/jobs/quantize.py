@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from mlxq.calibration.schedule import Schedule, schedule
-from mlxq.calibration.tokens import WINDOW
 from mlxq.calibration.tuning import GRADIENT_TOKENS, Tuning
 from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.location import side_files
@@ -16,6 +15,7 @@ from mlxq.checkpoint.shards import ShardWriter
 from mlxq.checkpoint.source import Source
 from mlxq.checkpoint.survey import dropped_notes, survey
 from mlxq.checkpoint.workspace import Workspace, check_replaceable, workspace
+from mlxq.corpus.tokens import WINDOW
 from mlxq.errors import MlxqError, SourceError
 from mlxq.grid import Grid
 from mlxq.jobs.folder import describe, stage_side_files, versions

@@ -38,7 +38,7 @@ def _read_card(file: Path) -> tuple[dict[str, Any], str]:
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         reason = " ".join(str(error).split())[:160]
         raise MlxqError(
-            f"The metadata at the top of {file.name} is not valid YAML ({reason}). Mend it."
+            f"The metadata at the top of {file.name} is not valid YAML ({reason}). Fix it."
         ) from error
     return card.data.to_dict(), card.text
 

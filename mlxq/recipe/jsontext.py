@@ -74,7 +74,7 @@ class _Parser:
             self.fail(f'{found[0]} is a typographic quote. Use plain quotes (").')
         if found.startswith("/*"):
             self.fail("this comment never ends. Close it with */.")
-        self.fail(f"expected {what}, found {found!r}. Mend the JSON here.")
+        self.fail(f"expected {what}, found {found!r}. Fix the JSON here.")
 
     def value(self, depth: int) -> Any:
         char = self.peek()

@@ -133,7 +133,7 @@ class _Matcher:
             optional = ', or mark the rule "optional": true' if self.recipe.dialect == "mlxq" else ""
             raise MlxqError(
                 f"{rule.place}: {rule.key!r} matches no module of this model.{more} {self._advice(rule.key)} "
-                f"Mend the key{optional}."
+                f"Fix the key{optional}."
             )
         # An MLX config's top level fits any model, but its mix is in the entries.
         entries = sum(rule.kind == "tensor" for rule in self.recipe.rules)

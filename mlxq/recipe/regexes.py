@@ -30,7 +30,7 @@ def compile_key(rule: Rule) -> Any:
         return regex.compile(rule.key)
     except Exception as error:  # Its parser fails on odd input with more than regex.error.
         raise MlxqError(
-            f"{rule.place}: {rule.key!r} is neither a module's name nor a valid regex ({error}). Mend it."
+            f"{rule.place}: {rule.key!r} is neither a module's name nor a valid regex ({error}). Fix it."
         ) from None
 
 

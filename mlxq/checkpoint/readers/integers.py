@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlxq.checkpoint.foreign.encoded import Encoded, Tensors, ceil_div, spread
+from mlxq.checkpoint.readers.encoded import Encoded, Tensors, ceil_div, spread
 from mlxq.grid import AFFINE_BITS, AFFINE_GROUPS, Grid
 from mlxq.packing import Packed, unpack
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
-from mlxq.checkpoint.foreign.contents import Contents
-from mlxq.checkpoint.foreign.encoded import spread
-from mlxq.checkpoint.foreign.lineage import Origin
+from mlxq.checkpoint.readers.contents import Contents
+from mlxq.checkpoint.readers.encoded import spread
+from mlxq.checkpoint.readers.lineage import Origin
 from mlxq.grid import Grid
 from mlxq.packing import Packed, concatenate, pack, unpack
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlxq.checkpoint.foreign.encoded import Headers, Settings, ceil_div
+from mlxq.checkpoint.readers.encoded import Headers, Settings, ceil_div
 
 
 def module_setting(settings: Settings, module: str, field: str) -> list[object]:

@@ -1,7 +1,7 @@
 """Intel AutoRound: GPTQ's or AWQ's tensors, with a width of its own for each module."""
 
-from mlxq.checkpoint.foreign import awq, gptq
-from mlxq.checkpoint.foreign.encoded import Encoded, Headers, Settings
+from mlxq.checkpoint.readers import awq, gptq
+from mlxq.checkpoint.readers.encoded import Encoded, Headers, Settings
 
 _ZERO_OFFSETS = {"auto_round": 0, "auto_round:gptqmodel": 0, "auto_round:auto_gptq": 1, "auto_round:gptq": 1}
 

@@ -58,7 +58,7 @@ def _document(record: Any, place: str) -> Document:
                 for turn, role, content in zip(turns, roles, contents, strict=True)
             ]
             return {"messages": messages, "tools": fields.get("tools")}
-    raise MlxqError(f'{place} needs "text" (a string) or "messages" (a list of role and content). Mend it.')
+    raise MlxqError(f'{place} needs "text" (a string) or "messages" (a list of role and content). Fix it.')
 
 
 def _records(text: str, path: Path) -> Iterator[Document]:
@@ -73,7 +73,7 @@ def _records(text: str, path: Path) -> Iterator[Document]:
                 line, cause = getattr(error, "lineno", line), getattr(error, "msg", "too deep")
                 raise MlxqError(
                     f"{path}, line {line} is not JSON ({cause}). "
-                    "Mend it, or name the file .txt to use it as plain text."
+                    "Fix it, or name the file .txt to use it as plain text."
                 ) from None
             for record in value if isinstance(value, list) else [value]:
                 yield _document(record, f"{path}, line {line}")

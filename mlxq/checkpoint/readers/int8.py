@@ -9,8 +9,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.checkpoint.foreign.encoded import Encoded, Tensors
-from mlxq.checkpoint.foreign.manifest import Manifest, Piece, is_count, is_shape
+from mlxq.checkpoint.readers.encoded import Encoded, Tensors
+from mlxq.checkpoint.readers.manifest import Manifest, Piece, is_count, is_shape
 from mlxq.checkpoint.shards import raw_bytes
 from mlxq.checkpoint.tensors import Entry
 from mlxq.solvers import int8

@@ -2,9 +2,9 @@
 
 import mlx.core as mx
 
-from mlxq.checkpoint.foreign.encoded import FLOATS, WORDS, Encoded, Headers, Settings, Tensors
-from mlxq.checkpoint.foreign.groups import group_size, is_shuffled, is_symmetric
-from mlxq.checkpoint.foreign.integers import Integers, codes_of, integer_weight
+from mlxq.checkpoint.readers.encoded import FLOATS, WORDS, Encoded, Headers, Settings, Tensors
+from mlxq.checkpoint.readers.groups import group_size, is_shuffled, is_symmetric
+from mlxq.checkpoint.readers.integers import Integers, codes_of, integer_weight
 
 _ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
 """How far below its value each checkpoint format stores a zero point."""

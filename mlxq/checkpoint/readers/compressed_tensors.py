@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import mlx.core as mx
 import regex
 
-from mlxq.checkpoint.foreign import fp4, fp8
-from mlxq.checkpoint.foreign.encoded import FLOATS, WORDS, Encoded, Headers, Settings, Tensors, ceil_div
-from mlxq.checkpoint.foreign.groups import is_shuffled
-from mlxq.checkpoint.foreign.integers import Integers, codes_of, integer_weight
+from mlxq.checkpoint.readers import fp4, fp8
+from mlxq.checkpoint.readers.encoded import FLOATS, WORDS, Encoded, Headers, Settings, Tensors, ceil_div
+from mlxq.checkpoint.readers.groups import is_shuffled
+from mlxq.checkpoint.readers.integers import Integers, codes_of, integer_weight
 from mlxq.packing import pack
 
 _FORMATS = (

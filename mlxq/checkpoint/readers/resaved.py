@@ -1,6 +1,6 @@
 """Configs that transformers 5 has saved again, as every quantizer built on it does."""
 
-from mlxq.checkpoint.foreign.encoded import Settings
+from mlxq.checkpoint.readers.encoded import Settings
 
 
 def with_older_names(config: Settings) -> Settings:

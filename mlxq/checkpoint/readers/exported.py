@@ -11,10 +11,10 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlxq.checkpoint.foreign import int8, tq
-from mlxq.checkpoint.foreign.encoded import Encoded
-from mlxq.checkpoint.foreign.manifest import Manifest, Piece, parse
 from mlxq.checkpoint.location import Location
+from mlxq.checkpoint.readers import int8, tq
+from mlxq.checkpoint.readers.encoded import Encoded
+from mlxq.checkpoint.readers.manifest import Manifest, Piece, parse
 from mlxq.checkpoint.tensors import DTYPES, read_json
 from mlxq.errors import MlxqError
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlxq.checkpoint.foreign.encoded import Encoded
+from mlxq.checkpoint.readers.encoded import Encoded
 from mlxq.checkpoint.tensors import Entry
 from mlxq.errors import MlxqError
 
@@ -85,7 +85,7 @@ def parse(path: Path) -> tuple[Any, list[str]]:
     except OSError as error:
         raise MlxqError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except (ValueError, RecursionError) as error:
-        raise MlxqError(f"{path} is not valid JSON ({error}). Mend it or download it again.") from error
+        raise MlxqError(f"{path} is not valid JSON ({error}). Fix it or download it again.") from error
 
 
 def is_count(value: Any) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.checkpoint.foreign.encoded import Encoded, Tensors, ceil_div
-from mlxq.checkpoint.foreign.manifest import MAX_DIMENSION, Manifest, Piece, is_file_name, is_shape
+from mlxq.checkpoint.readers.encoded import Encoded, Tensors, ceil_div
+from mlxq.checkpoint.readers.manifest import MAX_DIMENSION, Manifest, Piece, is_file_name, is_shape
 from mlxq.checkpoint.shards import raw_bytes
 from mlxq.checkpoint.tensors import Entry
 from mlxq.errors import MlxqError
@@ -51,7 +51,7 @@ def read(path: Path, data: dict[str, Any]) -> Manifest:
             f"version 1 of {' and '.join(BITS)}. Give the model's 16-bit original."
         )
     if not isinstance(data["tensors"], list):
-        raise MlxqError(f"{path}: `tensors` must be a list. Mend it or download it again.")
+        raise MlxqError(f"{path}: `tensors` must be a list. Fix it or download it again.")
     manifest, owners = Manifest(path, layout), dict[str, str]()
     for index, item in enumerate(data["tensors"]):
         name, shape, file = (

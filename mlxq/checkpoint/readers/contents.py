@@ -6,10 +6,10 @@ from functools import cache
 
 import mlx.core as mx
 
-from mlxq.checkpoint.foreign import auto_round, awq, compressed_tensors, fp4, fp8, gptq, mlx_folder
-from mlxq.checkpoint.foreign.encoded import FLOATS, Encoded, Headers, Settings
-from mlxq.checkpoint.foreign.exported import Exported, find_manifest
 from mlxq.checkpoint.location import Location
+from mlxq.checkpoint.readers import auto_round, awq, compressed_tensors, fp4, fp8, gptq, mlx_folder
+from mlxq.checkpoint.readers.encoded import FLOATS, Encoded, Headers, Settings
+from mlxq.checkpoint.readers.exported import Exported, find_manifest
 from mlxq.checkpoint.tensors import DTYPES, Entry, load_tensors, read_json
 from mlxq.errors import MlxqError
 from mlxq.packing import Packed
@@ -58,7 +58,7 @@ def _settings(location: Location, config: Settings) -> Settings | None:
     sections = [config, text] if isinstance(text := config.get("text_config"), dict) else [config]
     for key, block in ((key, section.get(key)) for section in sections for key in _BLOCKS):
         if block and not isinstance(block, dict):
-            raise MlxqError(f"{location.folder / 'config.json'}: {key} must be a JSON object. Mend it.")
+            raise MlxqError(f"{location.folder / 'config.json'}: {key} must be a JSON object. Fix it.")
         if block:
             fallback = "bitsandbytes" if "load_in_4bit" in block else "mlx"
             method = "mlx" if key == "quantization" else str(block.get("quant_method", fallback)).lower()
@@ -116,7 +116,7 @@ class Contents:
             except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
                 raise MlxqError(
                     f"{folder / 'config.json'}: the {self.format} settings are malformed ({error!r}). "
-                    "Mend them or download the model again."
+                    "Fix them or download the model again."
                 ) from error
         self._list_tensors()
 

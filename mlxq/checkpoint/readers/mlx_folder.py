@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mlxq.checkpoint.foreign.encoded import FLOATS, Encoded, Headers, Settings, Tensors
+from mlxq.checkpoint.readers.encoded import FLOATS, Encoded, Headers, Settings, Tensors
 from mlxq.checkpoint.tensors import DTYPES
 from mlxq.grid import AFFINE_BITS, AFFINE_GROUPS, FLOAT_MODES, Grid
 from mlxq.packing import Packed

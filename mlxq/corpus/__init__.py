@@ -1,0 +1,1 @@
+"""Files, datasets and self-written text, as windows of tokens."""
