@@ -26,6 +26,9 @@ calibration = click.option(
 calibration_tokens = click.option(
     "--calibration-tokens", type=int, metavar="N", help="How many tokens to calibrate on."
 )
+max_memory = click.option(
+    "--max-memory", metavar="SIZE", help="Memory that this command may use, such as 12GB."
+)
 target_bits = click.option("--target-bits", type=float, metavar="B", help="Bits a weight, all bytes counted.")
 target_size = click.option(
     "--target-size", metavar="SIZE", help="Size of the weights, such as 12GB or 900MiB."

@@ -19,6 +19,7 @@ from mlxq.cli.terminal import progress_bars, size_text
 @options.calibration_tokens
 @options.target_bits
 @options.target_size
+@options.max_memory
 @click.option("--force", is_flag=True, help="Replace a finished folder, once its successor is complete.")
 @click.option("--upload-repo", metavar="ID", help="Publish the result to this Hub repo.")
 @options.revision

@@ -14,13 +14,28 @@ from mlxq.checkpoint.source import Source
 from mlxq.corpus import tokens
 from mlxq.errors import MlxqError
 from mlxq.progress import Progress, notice
-from mlxq.recipe import METHODS, Recipe, read_recipe
+from mlxq.recipe import METHODS, Recipe, parse_size, read_recipe
 
 PathLike = str | os.PathLike[str]
 Files = PathLike | Sequence[PathLike]
 RecipeLike = PathLike | Mapping[str, Any]
 
 CALIBRATION_TOKENS = 16384
+
+
+@dataclass(frozen=True)
+class Options:
+    """How weights are measured and rounded, as the user asked for it."""
+
+    method: str
+    calibration: Files = ()
+    calibration_tokens: int | None = None
+    max_memory: int | None = None
+    """Bytes, or None for what the machine has."""
+
+
+def parse_memory(size: int | str | None) -> int | None:
+    return parse_size(size) if isinstance(size, str) else size
 
 
 def as_list(given: Files) -> list[PathLike]:

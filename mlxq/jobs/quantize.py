@@ -2,12 +2,10 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mlxq.calibration.schedule import Schedule, schedule
-from mlxq.calibration.tuning import GRADIENT_TOKENS, Tuning
 from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.location import side_files
 from mlxq.checkpoint.report import REPORT, Report, read_report
@@ -15,18 +13,17 @@ from mlxq.checkpoint.shards import ShardWriter
 from mlxq.checkpoint.source import Source
 from mlxq.checkpoint.survey import dropped_notes, survey
 from mlxq.checkpoint.workspace import Workspace, check_replaceable, workspace
-from mlxq.corpus.tokens import WINDOW
 from mlxq.errors import MlxqError, SourceError
-from mlxq.grid import Grid
+from mlxq.jobs.calibration import Calibration, prepare_calibration
 from mlxq.jobs.folder import describe, stage_side_files, versions
 from mlxq.jobs.inputs import (
-    CalibrationText,
     Files,
+    Options,
     PathLike,
     RecipeLike,
-    calibration_text,
     choose_method,
     open_inputs,
+    parse_memory,
 )
 from mlxq.jobs.lossless import settle
 from mlxq.jobs.publish import check_destination, publish
@@ -35,38 +32,9 @@ from mlxq.jobs.search import find_recipe
 from mlxq.jobs.verify import checksum_findings, loading_findings
 from mlxq.progress import Progress, notice, silent
 from mlxq.recipe import Plan, make_plan, read_recipe, resolved_recipe
-from mlxq.solvers.calibrated import MOST_BITS
 
 _SPARE_BYTES = 16 << 20
 """For headers, the report and the card."""
-
-
-@dataclass(frozen=True)
-class _Calibration:
-    schedule: Schedule
-    text: CalibrationText
-    excluded: dict[str, str]
-    """The modules that would be calibrated if they could, and why they cannot."""
-    paths: set[str]
-    tuning: Tuning | None
-
-
-def _wants_calibration(plan: Plan, source: Source) -> dict[str, Grid]:
-    rounded = {row.module.path: row.grid for row in plan.rows if row.grid and not row.lossless}
-    return {p: g for p, g in rounded.items() if g.bits <= MOST_BITS and source.stored(p, g) is None}
-
-
-def _prepare_calibration(
-    source: Source, wanted: dict[str, Grid], text: CalibrationText, tuning: Tuning | None
-) -> _Calibration:
-    walk = schedule(source)
-    excluded = {path: walk.excluded[path] for path in wanted if path in walk.excluded}
-    excluded |= {
-        path: f"{grid.mode} is a floating-point mode"
-        for path, grid in wanted.items()
-        if grid.mode != "affine"
-    }
-    return _Calibration(walk, text, excluded, set(wanted) - set(excluded), tuning)
 
 
 def _finished(output: Path, inputs: str) -> Report | None:
@@ -82,18 +50,13 @@ def _write(
     source: Source,
     plan: Plan,
     header: dict[str, Any],
-    calibration: _Calibration | None,
+    calibration: Calibration | None,
     space: Workspace,
     inputs: str,
     progress: Progress,
 ) -> Report:
     side = sum((source.folder / name).stat().st_size for name in side_files(source.folder))
-    width = max(min(module.shape) for module in plan.layout.modules if len(module.shape) == 2)
-    # Hidden states of both models, saved after one block while those of the block before still stand.
-    states = 16 * calibration.text.size * width if calibration else 0
-    if calibration and calibration.tuning:  # every block's inputs, until the backward pass has used them
-        states += 4 * min(calibration.text.size, GRADIENT_TOKENS) * width * len(calibration.schedule.blocks)
-    space.require_space(plan.nbytes + side + states + _SPARE_BYTES)
+    space.require_space(plan.nbytes + side + (calibration.disk if calibration else 0) + _SPARE_BYTES)
     stage_side_files(source, plan, space.staged)
     grids = {row.module.path: row.grid for row in plan.rows if row.grid}
     writer = ShardWriter(space.staged, space.root / "journal", output_entries(source, grids))
@@ -102,9 +65,7 @@ def _write(
     rounder = Rounder(source, grids, writer, progress)
     rounder.write_data_free(calibration.paths if calibration else set())
     if calibration:
-        windows = calibration.text.windows(source, space.root, progress)
-        header = header | {"$calibration": calibration.text.record(windows)}
-        rounder.write_calibrated(calibration.schedule, windows, space.root, calibration.tuning)
+        header = header | calibration.write(rounder, space.root, progress)
     writer.finish(plan.layout.size)
     report = describe(
         source, plan, space.staged, writer.steps, header, calibration.excluded if calibration else {}, inputs
@@ -126,6 +87,7 @@ def quantize(
     calibration_tokens: int | None = None,
     target_bits: float | None = None,
     target_size: int | str | None = None,
+    max_memory: int | str | None = None,
     force: bool = False,
     upload_repo: str | None = None,
     revision: str | None = None,
@@ -161,19 +123,10 @@ def quantize(
     for note in [*plan.notes, *dropped_notes(source)]:
         notice(note)
 
-    header: dict[str, Any] = {"$method": method}
-    prepared, tuning = None, None
-    if method != "rtn" and (wanted := _wants_calibration(plan, source)):
-        recorded = dict(rules.calibration) if rules else {}
-        if method == "tuned":
-            settings = dict(rules.tuning) if rules else {}
-            if "nsamples" in settings:
-                recorded.setdefault("tokens", settings.pop("nsamples") * WINDOW)
-            tuning = Tuning.of(**settings)
-            header["$tuning"] = asdict(tuning)
-        text = calibration_text(source, calibration, calibration_tokens, recorded)
-        prepared = _prepare_calibration(source, wanted, text, tuning)
-    else:
+    options = Options(method, calibration, calibration_tokens, parse_memory(max_memory))
+    prepared = prepare_calibration(source, plan, rules, options)
+    header = {"$method": method} | (prepared.header if prepared else {})
+    if not prepared:
         load_tokenizer(source.folder, trust_remote_code)
         if calibration or calibration_tokens:
             notice("Nothing in this run is calibrated, so the calibration options are not used.")
@@ -183,7 +136,7 @@ def quantize(
             source.digest,
             resolved_recipe(plan),
             header,
-            prepared and prepared.text.fingerprint(),
+            prepared and prepared.fingerprint(),
             versions(),
         ]
         inputs = hashlib.sha256(json.dumps(parts).encode()).hexdigest()

@@ -1,0 +1,82 @@
+"""The calibrated part of a run: which modules, on what text, and what it costs."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from mlxq.calibration.schedule import Schedule, schedule
+from mlxq.calibration.tuning import GRADIENT_TOKENS, Tuning
+from mlxq.checkpoint.source import Source
+from mlxq.corpus.tokens import WINDOW
+from mlxq.grid import Grid
+from mlxq.jobs.inputs import CalibrationText, Options, calibration_text
+from mlxq.jobs.rounding import Rounder
+from mlxq.progress import Progress
+from mlxq.recipe import Plan, Recipe
+from mlxq.solvers.calibrated import MOST_BITS
+
+
+@dataclass(frozen=True)
+class Calibration:
+    source: Source
+    plan: Plan
+    schedule: Schedule
+    text: CalibrationText
+    tuning: Tuning | None
+    paths: set[str]
+    """The modules that `write` rounds."""
+    excluded: dict[str, str]
+    """The modules that would be calibrated if they could, and why they cannot."""
+
+    @property
+    def header(self) -> dict[str, Any]:
+        """The `$` keys of the resolved recipe that are known before the work."""
+        return {"$tuning": asdict(self.tuning)} if self.tuning else {}
+
+    def fingerprint(self) -> list[Any]:
+        """Everything but `header` that decides the bytes which `write` gives."""
+        return self.text.fingerprint()
+
+    @property
+    def disk(self) -> int:
+        """The most bytes that `write` keeps in its folder."""
+        width = max(min(module.shape) for module in self.plan.layout.modules if len(module.shape) == 2)
+        # Hidden states of both models, saved after one block while those of the block before still stand.
+        states = 16 * self.text.size * width
+        if self.tuning:  # every block's inputs, until the backward pass has used them
+            states += 4 * min(self.text.size, GRADIENT_TOKENS) * width * len(self.schedule.blocks)
+        return states
+
+    def write(self, rounder: Rounder, folder: Path, progress: Progress) -> dict[str, Any]:
+        """Round `paths`, with saved states in `folder`. Returns the `$` keys that the work has settled."""
+        windows = self.text.windows(self.source, folder, progress)
+        rounder.write_calibrated(self.schedule, windows, folder, self.tuning)
+        return {"$calibration": self.text.record(windows)}
+
+
+def _wanted(plan: Plan, source: Source) -> dict[str, Grid]:
+    rounded = {row.module.path: row.grid for row in plan.rows if row.grid and not row.lossless}
+    return {p: g for p, g in rounded.items() if g.bits <= MOST_BITS and source.stored(p, g) is None}
+
+
+def prepare_calibration(
+    source: Source, plan: Plan, recipe: Recipe | None, options: Options
+) -> Calibration | None:
+    """Read the text and trace the model, or return None if nothing in `plan` is to be calibrated."""
+    if options.method == "rtn" or not (wanted := _wanted(plan, source)):
+        return None
+    recorded, tuning = dict(recipe.calibration) if recipe else {}, None
+    if options.method == "tuned":
+        settings = dict(recipe.tuning) if recipe else {}
+        if "nsamples" in settings:
+            recorded.setdefault("tokens", settings.pop("nsamples") * WINDOW)
+        tuning = Tuning.of(**settings)
+    text = calibration_text(source, options.calibration, options.calibration_tokens, recorded)
+    walk = schedule(source)
+    excluded = {path: walk.excluded[path] for path in wanted if path in walk.excluded}
+    excluded |= {
+        path: f"{grid.mode} is a floating-point mode"
+        for path, grid in wanted.items()
+        if grid.mode != "affine"
+    }
+    return Calibration(source, plan, walk, text, tuning, set(wanted) - set(excluded), excluded)
