@@ -11,7 +11,7 @@ from mlxq.recipe import values
 AS_IS = 16
 """The `bits` that leave a module unquantized."""
 MODES = ("affine", *FLOAT_MODES)
-METHODS = ("rtn", "calibrated", "tuned")
+METHODS = ("rtn", "calibrated", "tuned", "distilled")
 TUNING = ("iters", "lr", "minmax_lr", "nsamples")
 
 
