@@ -199,7 +199,7 @@ def test_a_short_file_is_used_with_a_notice_and_is_needed_to_rebuild(tmp_path, n
     source = make_model(tmp_path / "source")
     report = mlxq.quantize(source, "4bit", tmp_path / "out", calibration=tmp_path / "a.txt")
     assert report["calibration"]["tokens"] == 282 and "fewer than the 16,384" in notices()
-    with pytest.raises(mlxq.MlxqError, match="--calibration"):
+    with pytest.raises(mlxq.MlxqError, match="`calibration`"):
         mlxq.quantize(source, tmp_path / "out" / "mlxq-recipe.json", tmp_path / "again")
 
 

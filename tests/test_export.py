@@ -240,7 +240,7 @@ def test_bad_input_leaves_nothing(tmp_path, tensors, options, message):
 
 def test_an_export_is_replaced_only_under_force(encoder, tmp_path):
     folder = mlxq.export(encoder[0], tmp_path / "out", format="tq4_1s")
-    with pytest.raises(MlxqError, match="--force"):
+    with pytest.raises(MlxqError, match="force=True"):
         mlxq.export(encoder[0], folder, format="int8")
     mlxq.export(encoder[0], folder, format="int8", force=True)
     assert sorted(os.listdir(folder)) == ["mlxq-export.json", "model-int8.bin", "model-int8.manifest.json"]

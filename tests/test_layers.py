@@ -16,7 +16,7 @@ ROWS = [
     {"solvers"},
     {"recipe", "device"},
     {"packing", "layout", "textfile"},
-    {"grid", "errors", "progress", "version"},
+    {"grid", "errors", "progress", "version", "wording"},
 ]
 ROOT = Path(mlxq.__file__).parent
 

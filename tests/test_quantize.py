@@ -57,7 +57,7 @@ def test_a_ternary_moe_is_exact(tmp_path):
 
 def test_a_model_with_its_own_code_needs_trust(tmp_path):
     source = make_own_model(tmp_path / "source", edit=ternary)
-    with pytest.raises(mlxq.MlxqError, match="--trust-remote-code"):
+    with pytest.raises(mlxq.MlxqError, match="trust_remote_code=True"):
         mlxq.quantize(source, ternary_recipe(2), tmp_path / "out")
     report = mlxq.quantize(source, ternary_recipe(2), tmp_path / "out", trust_remote_code=True)
     assert report["modules"]["model.layers.1.self_attn.qkv_proj"]["lossless"]

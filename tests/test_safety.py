@@ -83,7 +83,7 @@ def test_an_output_is_replaced_only_when_asked_and_only_if_it_is_a_model(tmp_pat
     before = contents(out)
     mlxq.quantize(source, "4bit", out, method="rtn")
     assert "already holds the result" in notices()
-    with pytest.raises(mlxq.MlxqError, match="--force"):
+    with pytest.raises(mlxq.MlxqError, match="force=True"):
         mlxq.quantize(source, "8bit", out)
     with pytest.raises(mlxq.MlxqError, match="NaN"):
         mlxq.quantize(
@@ -196,7 +196,7 @@ def test_an_interruption_while_replacing_loses_neither_folder(tmp_path, monkeypa
     fail_at(monkeypatch, Path, "rename", turn, KeyboardInterrupt())
     with pytest.raises(KeyboardInterrupt):
         mlxq.quantize(source, "8bit", out, force=True)
-    with pytest.raises(mlxq.MlxqError, match="--force"):
+    with pytest.raises(mlxq.MlxqError, match="force=True"):
         mlxq.quantize(source, "8bit", out)
     assert mlxq.verify(out).findings == []
     mlxq.quantize(source, "8bit", out, force=True)

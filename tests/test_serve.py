@@ -51,7 +51,7 @@ def test_whole_and_streamed_answers(folder, settings):
 
 
 def test_a_taken_port_and_a_bad_model_stop_the_server(folder, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(mlxq.MlxqError, match="--port"):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(mlxq.MlxqError, match="`port`"):
         mlxq.serve(folder, port=taken.getsockname()[1])
     with pytest.raises(mlxq.MlxqError, match=r"config\.json"):
         mlxq.serve(tmp_path, port=0)

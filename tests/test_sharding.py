@@ -100,7 +100,7 @@ class TwoRanks:
     ("architecture", "settings", "pipeline", "message"),
     [
         ("gpt2", {}, False, "no tensor split for its architecture, and mlx-lm has no pipeline"),
-        ("llama", {}, True, "no pipeline for its architecture. Leave out --pipeline"),
+        ("llama", {}, True, "no pipeline for its architecture. Leave out pipeline=True"),
         (
             "llama",
             {"num_attention_heads": 3, "num_key_value_heads": 3},

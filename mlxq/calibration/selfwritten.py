@@ -11,6 +11,7 @@ from mlxq.device import on_cpu
 from mlxq.device.kernels import batch_kernels, probabilities
 from mlxq.errors import MlxqError
 from mlxq.progress import Progress
+from mlxq.wording import argument
 
 _OPENING = 16
 """Tokens of each seed window that are kept. They spread the model over prose, code and languages."""
@@ -26,7 +27,7 @@ def continue_windows(source: Source, seeds: mx.array, progress: Progress) -> mx.
     needed = sum(array.nbytes for _, array in tree_flatten(model.parameters()))
     if needed > psutil.virtual_memory().available:
         raise MlxqError(
-            f"--calibration self needs the whole model in memory ({needed / 1e9:.1f} GB), "
+            f"{argument('calibration', 'self')} needs the whole model in memory ({needed / 1e9:.1f} GB), "
             "and it does not fit. Use the bundled text or a file."
         )
     walk.materialize(model)

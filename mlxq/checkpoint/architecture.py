@@ -17,6 +17,7 @@ from mlx_lm import utils as mlx_lm_utils
 
 from mlxq.checkpoint.tensors import read_json
 from mlxq.errors import MlxqError
+from mlxq.wording import argument, command
 
 Config = dict[str, Any]
 
@@ -60,7 +61,8 @@ def _require_trust(folder: Path, config: Config, trust_remote_code: bool) -> Non
         )
     if not trust_remote_code:
         raise MlxqError(
-            f"This model runs its own code, {folder / name}. Read it, then pass --trust-remote-code."
+            f"This model runs its own code, {folder / name}. Read it, "
+            f"then pass {argument('trust_remote_code', True)}."
         )
 
 
@@ -84,7 +86,7 @@ def _classes(folder: Path, config: Config) -> tuple[Any, Any]:
     except (ValueError, AttributeError) as error:
         raise MlxqError(
             f"{folder / 'config.json'}: mlx-lm does not know the architecture {config['model_type']!r}. "
-            "Upgrade mlx-lm, or use `mlxq export`, which needs no architecture."
+            f"Upgrade mlx-lm, or use {command('export')}, which needs no architecture."
         ) from error
 
 
@@ -128,7 +130,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     except Exception as error:
         raise MlxqError(
             f"Cannot load the tokenizer of {folder} ({summary(error, 200)}). Put the model's tokenizer files "
-            "there; one that runs its own code needs --trust-remote-code."
+            f"there; one that runs its own code needs {argument('trust_remote_code', True)}."
         ) from error
     return tokenizer
 

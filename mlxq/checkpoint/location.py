@@ -14,6 +14,7 @@ from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 from mlxq.checkpoint.tensors import INDEX, Entry, choose_shards, merge_headers, read_header
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
+from mlxq.wording import argument
 
 SIDE_FILES = (
     *("*token*.json", "*.model", "*.model.v*", "*.tiktoken", "vocab.*", "merges.txt", "tekken.json"),
@@ -83,7 +84,7 @@ def _hub_errors(repo: str) -> Iterator[None]:
     except hub_errors.GatedRepoError as error:
         raise MlxqError(f"{repo} is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
     except hub_errors.RevisionNotFoundError as error:
-        raise MlxqError(f"{repo} has no such revision. Check --revision.") from error
+        raise MlxqError(f"{repo} has no such revision. Check {argument('revision')}.") from error
     except hub_errors.RepositoryNotFoundError as error:
         raise MlxqError(
             f"{repo} is neither a folder nor a Hub repo that you can read. "
@@ -119,7 +120,9 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Locati
     path = Path(model).expanduser()
     if path.is_dir():
         if revision:
-            raise MlxqError(f"{model} is a folder, so it has no revision {revision}. Leave --revision out.")
+            raise MlxqError(
+                f"{model} is a folder, so it has no revision {revision}. Leave {argument('revision')} out."
+            )
         return Location(path, tuple(sorted(os.listdir(path))))
     if path.exists():
         raise MlxqError(f"{model} is a file. Give the folder that holds the model.")

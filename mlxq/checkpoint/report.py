@@ -5,6 +5,7 @@ from typing import Any, NotRequired, TypedDict, cast
 
 from mlxq.checkpoint.tensors import read_json
 from mlxq.errors import MlxqError
+from mlxq.wording import command
 
 REPORT = "mlxq-report.json"
 RECIPE = "mlxq-recipe.json"
@@ -63,7 +64,9 @@ class Report(TypedDict):
 
 def read_report(folder: Path) -> Report:
     if not (folder / REPORT).exists():
-        raise MlxqError(f"{folder} has no {REPORT}, so `mlxq quantize` did not write it. Check the path.")
+        raise MlxqError(
+            f"{folder} has no {REPORT}, so {command('quantize')} did not write it. Check the path."
+        )
     report = read_json(folder / REPORT)
     version = report.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:

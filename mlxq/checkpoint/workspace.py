@@ -12,6 +12,7 @@ from pathlib import Path
 from mlxq.checkpoint.location import TEMPLATE_FOLDER, is_side_file
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
+from mlxq.wording import argument
 
 
 def is_model_file(name: str) -> bool:
@@ -40,7 +41,10 @@ def check_replaceable(
             "so it is never replaced. Move them, or choose another folder with -o."
         )
     if names and not force:
-        raise MlxqError(f"{output} already holds a model. Pass --force to replace it, or choose another -o.")
+        raise MlxqError(
+            f"{output} already holds a model. Pass {argument('force', True)} to replace it, "
+            f"or choose another {argument('output')}."
+        )
 
 
 def sync(path: Path) -> None:
@@ -128,7 +132,9 @@ def _lock(root: Path, output: Path) -> int:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(descriptor)
-            raise MlxqError(f"Another run is writing {output}. Wait for it, or choose another -o.") from None
+            raise MlxqError(
+                f"Another run is writing {output}. Wait for it, or choose another {argument('output')}."
+            ) from None
         # The run before us may have removed the folder between our open and our lock.
         if root.exists() and os.path.samestat(os.fstat(descriptor), root.stat()):
             return descriptor

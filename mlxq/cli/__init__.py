@@ -8,6 +8,7 @@ import click
 from mlxq.cli.terminal import show_notices
 from mlxq.errors import MlxqError
 from mlxq.version import __version__
+from mlxq.wording import command_line
 
 _COMMANDS = {
     "quantize": "quantize",
@@ -37,7 +38,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with show_notices():
+            with command_line(), show_notices():
                 return super().invoke(ctx)
         except MlxqError as error:
             raise click.ClickException(str(error)) from error

@@ -16,6 +16,7 @@ from mlxq.checkpoint.architecture import summary
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
 from mlxq.textfile import read_text
+from mlxq.wording import argument
 
 WINDOW = 512
 MIN_TOKENS = 64
@@ -171,7 +172,9 @@ def window_length(config: dict[str, Any]) -> int:
 def to_windows(files: Sequence[list[Document]], tokenizer: Any, tokens: int, length: int) -> mx.array:
     """About `tokens` tokens, drawn evenly. Each window opens as the tokenizer opens any text."""
     if tokens < MIN_TOKENS:
-        raise MlxqError(f"--calibration-tokens is {tokens}. Give at least {MIN_TOKENS}; thousands work best.")
+        raise MlxqError(
+            f"{argument('calibration_tokens')} is {tokens}. Give at least {MIN_TOKENS}; thousands work best."
+        )
     opening = [t for t in tokenizer.encode("a")[:1] if t == tokenizer.bos_token_id]
     ids: list[int] = []
     for document in _interleaved(files):

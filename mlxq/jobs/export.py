@@ -18,6 +18,7 @@ from mlxq.checkpoint.tensors import Entry
 from mlxq.checkpoint.workspace import check_replaceable, is_model_file, workspace
 from mlxq.errors import MlxqError
 from mlxq.progress import Progress, notice, silent
+from mlxq.wording import argument
 
 FORMATS = ("tq4_1s", "tq3_1s", "int8")
 
@@ -32,7 +33,8 @@ def _kept(entries: Mapping[str, Entry], patterns: Sequence[str]) -> set[str]:
     for pattern in patterns:
         if not (named := [name for name in entries if fnmatchcase(name, pattern)]):
             raise MlxqError(
-                f"--keep {pattern} matches no tensor. Use `*` for any characters, and the checkpoint's own "
+                f"{argument('keep', pattern)} matches no tensor. Use `*` for any characters, "
+                "and the checkpoint's own "
                 f"names, such as {next(iter(entries))}."
             )
         kept.update(named)
@@ -43,7 +45,8 @@ def _check(name: str, array: mx.array, layout: str) -> None:
     if mx.issubdtype(array.dtype, mx.floating):
         if not mx.isfinite(array).all():
             raise MlxqError(
-                f"{name} holds NaN or infinite values. Fix the checkpoint, or name the tensor with --keep."
+                f"{name} holds NaN or infinite values. Fix the checkpoint, "
+                f"or name the tensor with {argument('keep')}."
             )
     elif layout == "int8" and not (array.astype(mx.float32).astype(array.dtype) == array).all():
         raise MlxqError(
@@ -90,7 +93,9 @@ def export(
     entries = contents.entries
     kept = _kept(entries, [keep] if isinstance(keep, str) else keep) if entries else set()
     if len(kept) == len(entries):
-        raise MlxqError(f"{model} has no floating-point matrix left to round. Check the model and --keep.")
+        raise MlxqError(
+            f"{model} has no floating-point matrix left to round. Check the model and {argument('keep')}."
+        )
     if contents.encoded:
         notice(f"{location.name} is already quantized ({contents.format}), so the errors add up.")
     total, done = sum(entry.nbytes for entry in entries.values()), 0

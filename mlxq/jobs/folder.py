@@ -63,7 +63,7 @@ def _closing_notes(
         experts = sum(step.get("experts", 0) for step in steps)
         notes.append(
             f"{starved} of {experts} experts saw fewer than {FEW_TOKENS} tokens. "
-            "More --calibration-tokens, or text like what the model will read, would serve them better."
+            "More calibration tokens, or text like what the model will read, would serve them better."
         )
     if tried := [step["tuned"] for step in steps if step.get("tuned") is not None]:
         notes.append(

@@ -15,6 +15,7 @@ from mlxq.corpus import tokens
 from mlxq.errors import MlxqError
 from mlxq.progress import Progress, notice
 from mlxq.recipe import METHODS, Recipe, parse_size, read_recipe
+from mlxq.wording import argument
 
 PathLike = str | os.PathLike[str]
 Files = PathLike | Sequence[PathLike]
@@ -114,7 +115,7 @@ def calibration_text(
     names = as_list(given)
     if not names and recorded.get("text") == "files":
         raise MlxqError(
-            "This recipe was calibrated on files of its author's. Give them with --calibration, "
+            f"This recipe was calibrated on files of its author's. Give them with {argument('calibration')}, "
             "or remove $calibration from it to use the bundled text."
         )
     own = "self" in names or (not names and recorded.get("text") == "self")

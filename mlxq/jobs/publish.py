@@ -18,6 +18,7 @@ from mlxq.presentation.card import CARD, EVALUATION, base_models, card_image, ca
 from mlxq.presentation.sections import IMAGE
 from mlxq.progress import Progress, notice, silent
 from mlxq.version import __version__
+from mlxq.wording import argument, command
 
 _LICENCE = re.compile(r"[^/]*licen[cs]e[^/]*|(notice|copying|use_policy)[^/]*", re.IGNORECASE)
 _WEIGHTS = re.compile(r"model[^/]*\.safetensors(\.index\.json)?")
@@ -105,10 +106,11 @@ def publish(
         remote.check_access()
     if private and remote.is_public():
         raise MlxqError(
-            f"{repo} exists and is public. Make it private in its settings, or leave out --private."
+            f"{repo} exists and is public. Make it private in its settings, "
+            f"or leave out {argument('private', True)}."
         )
     if findings := verify(folder, trust_remote_code=trust_remote_code, progress=progress).findings:
-        more = f" (and {len(findings) - 1} more: see `mlxq verify`)" if len(findings) > 1 else ""
+        more = f" (and {len(findings) - 1} more: see {command('verify')})" if len(findings) > 1 else ""
         raise MlxqError(
             f"{folder.resolve().name} is damaged, so it is not published: {findings[0].rstrip('.')}{more}. "
             "Quantize it again."

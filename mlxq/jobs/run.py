@@ -12,6 +12,7 @@ from mlxq.runtime.decoding import OnText, Reply, chat_tokens, check_text, decode
 from mlxq.runtime.loading import load
 from mlxq.runtime.settings import Settings, completed
 from mlxq.runtime.sharding import launched_group
+from mlxq.wording import command
 
 
 def generate(
@@ -58,9 +59,9 @@ def generate(
     return decode(loaded, tokens, settings, on_text)
 
 
-def _require_one_rank(command: str) -> None:
+def _require_one_rank(job: str) -> None:
     if launched_group():
-        raise MlxqError(f"`mlxq {command}` runs on one machine. Under mlx.launch, use `mlxq generate`.")
+        raise MlxqError(f"{command(job)} runs on one machine. Under mlx.launch, use {command('generate')}.")
 
 
 def chat(

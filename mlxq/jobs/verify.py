@@ -31,6 +31,7 @@ from mlxq.packing import Packed, take_packed
 from mlxq.progress import Progress, notice, silent
 from mlxq.solvers.exact import is_exact
 from mlxq.solvers.plain import is_finite, overflows, relative_error
+from mlxq.wording import command
 
 
 @dataclass(frozen=True)
@@ -195,7 +196,7 @@ def verify(
     """
     folder = Path(folder).expanduser()
     if not folder.is_dir():
-        raise MlxqError(f"There is no folder {folder}. Give one that `mlxq quantize` wrote.")
+        raise MlxqError(f"There is no folder {folder}. Give one that {command('quantize')} wrote.")
     result, report = Verification([], []), None
 
     def check(name: str, findings: Iterator[str]) -> bool:

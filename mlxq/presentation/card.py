@@ -16,6 +16,7 @@ from mlxq.presentation.bitmap import bit_map_png
 from mlxq.presentation.sections import IMAGE, card_body
 from mlxq.progress import notice
 from mlxq.textfile import read_text
+from mlxq.wording import command
 
 CARD = "README.md"
 EVALUATION = "mlxq-eval.json"
@@ -80,7 +81,7 @@ def _body(folder: Path, report: Report, repo: str | None) -> str:
     except (KeyError, TypeError, ValueError) as error:
         raise MlxqError(
             f"The report or {EVALUATION} of {folder.name} is damaged ({error!r}). "
-            "Run `mlxq verify`, then `mlxq eval --save`."
+            f"Run {command('verify')}, then {command('evaluate', save=True)}."
         ) from error
 
 

@@ -12,6 +12,7 @@ from mlxq.recipe.match import Claim, match_rules
 from mlxq.recipe.names import HEAD
 from mlxq.recipe.pattern import is_exact
 from mlxq.recipe.rules import AS_IS, Recipe, Rule, Settings
+from mlxq.wording import argument, command
 
 
 @dataclass(frozen=True)
@@ -88,8 +89,9 @@ def make_plan(recipe: Recipe | None, layout: Layout) -> Plan:
     """Give every module its grid. With no recipe, each keeps the one that it is stored on."""
     if recipe is None and not any(module.stored for module in layout.modules):
         raise MlxqError(
-            "No module has a grid to keep, so it needs a recipe. Give one, such as --recipe 4bit; "
-            "`mlxq recipes` lists the bundled ones."
+            "No module has a grid to keep, so it needs a recipe. Give one, "
+            f"such as {argument('recipe', '4bit')}; "
+            f"{command('recipes')} lists the bundled ones."
         )
     claims, notes = match_rules(recipe, layout) if recipe else ([[] for _ in layout.modules], [])
     rows = []

@@ -14,6 +14,7 @@ from mlxq.recipe.native import read_native
 from mlxq.recipe.rules import Recipe
 from mlxq.recipe.saliency import is_saliency, read_saliency
 from mlxq.textfile import read_text
+from mlxq.wording import argument
 
 MAX_BYTES = 16_000_000
 
@@ -69,6 +70,7 @@ def interpret(data: object, name: str, source: str) -> Recipe:
     if {"model_type", "architectures", "quant_method", "quantization_config"} & data.keys():
         raise MlxqError(
             f"{source} is a model's configuration with no MLX or AutoRound settings, so it is not a recipe. "
-            "To keep a quantized checkpoint's grids, give its folder as the model and leave --recipe out."
+            "To keep a quantized checkpoint's grids, "
+            f"give its folder as the model and leave {argument('recipe')} out."
         )
     return read_native(data, name, source)

@@ -9,6 +9,7 @@ from mlxq.errors import MlxqError
 from mlxq.runtime.decoding import OnText, Reply, chat_tokens, check_text, decode
 from mlxq.runtime.loading import Loaded
 from mlxq.runtime.settings import Settings
+from mlxq.wording import command
 
 
 class Conversation:
@@ -22,7 +23,9 @@ class Conversation:
         template_options: Mapping[str, Any],
     ) -> None:
         if not loaded.tokenizer.has_chat_template:
-            raise MlxqError(f"{loaded.name} has no chat template. Use `mlxq generate`, or an instruct model.")
+            raise MlxqError(
+                f"{loaded.name} has no chat template. Use {command('generate')}, or an instruct model."
+            )
         self._loaded, self._settings, self._template_options = loaded, settings, template_options
         self._opening = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
         self._cache: list[Any] = []

@@ -16,6 +16,7 @@ from mlxq.errors import MlxqError
 from mlxq.runtime.loading import Loaded
 from mlxq.runtime.settings import Settings
 from mlxq.runtime.sharding import launched_group
+from mlxq.wording import argument, command
 
 OnText = Callable[[str], None]
 """Called with each piece of a reply as it is made."""
@@ -55,7 +56,8 @@ def chat_tokens(
     except Exception as error:  # a template may raise anything
         raise MlxqError(
             f"The chat template of {loaded.name} failed: {summary(error)}. "
-            "Try without --system-prompt, or use `mlxq generate --ignore-chat-template`."
+            f"Try without {argument('system_prompt')}, "
+            f"or use {command('generate', ignore_chat_template=True)}."
         ) from error
     return loaded.tokenizer.encode(text, add_special_tokens=False)
 
@@ -78,7 +80,7 @@ def decode(
 ) -> Reply:
     """Afterwards `cache` holds `prompt` and all of the reply's tokens."""
     if not prompt:
-        raise MlxqError("The prompt is empty. Give some text with --prompt.")
+        raise MlxqError(f"The prompt is empty. Give some text with {argument('prompt')}.")
     # mlx-lm refuses a top_k that leaves out no token.
     top_k = settings["top_k"] if settings["top_k"] < loaded.tokenizer.vocab_size else 0
     steps = stream_generate(

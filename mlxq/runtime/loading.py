@@ -18,6 +18,7 @@ from mlxq.errors import MlxqError
 from mlxq.progress import Progress
 from mlxq.runtime.settings import DEFAULT_MODEL, Settings
 from mlxq.runtime.sharding import launched_group, shard
+from mlxq.wording import argument, command
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ def _check_kv_quantization(name: str, model: nn.Module, settings: Settings) -> N
     except Exception as error:
         raise MlxqError(
             f"mlx-lm cannot quantize the KV cache of {name} to {bits} bits in groups of {group_size} "
-            f"({summary(error, 160)}). Leave out --kv-bits, or try a smaller --kv-group-size."
+            f"({summary(error, 160)}). Leave out {argument('kv_bits')}, "
+            f"or try a smaller {argument('kv_group_size')}."
         ) from error
 
 
@@ -53,7 +55,7 @@ def load(
 ) -> Loaded:
     """Under `mlx.launch`, only this rank's part of the weights is read."""
     if os.fspath(model) == DEFAULT_MODEL and not os.path.exists(model):
-        raise MlxqError(f"There is no folder {model} here. Run `mlxq quantize` first, or name a model.")
+        raise MlxqError(f"There is no folder {model} here. Run {command('quantize')} first, or name a model.")
     location = locate(model, revision)
     config = read_config(location.folder)
     tokenizer = load_tokenizer(location.folder, trust_remote_code)

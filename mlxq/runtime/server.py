@@ -20,6 +20,7 @@ from mlxq.device.inference import generating
 from mlxq.errors import MlxqError
 from mlxq.runtime.loading import Loaded
 from mlxq.runtime.settings import Settings
+from mlxq.wording import argument
 
 _CACHED_PROMPTS = 10
 
@@ -102,7 +103,9 @@ def _bind(host: str, port: int) -> ThreadingHTTPServer:
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
         return type("Server", (ThreadingHTTPServer,), {"address_family": family})((host, port), _Handler)
     except (OSError, OverflowError, UnicodeError) as error:
-        raise MlxqError(f"Cannot listen on {host}, port {port}: {error}. Change --host or --port.") from error
+        raise MlxqError(
+            f"Cannot listen on {host}, port {port}: {error}. Change {argument('host')} or {argument('port')}."
+        ) from error
 
 
 def run_server(

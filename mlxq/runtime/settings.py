@@ -5,6 +5,7 @@ import os
 from typing import TypedDict
 
 from mlxq.errors import MlxqError
+from mlxq.wording import argument
 
 DEFAULT_MODEL = "mlx_model"
 
@@ -65,9 +66,12 @@ def completed(given: Settings) -> Settings:
         ("prefill_step_size", s["prefill_step_size"] > 0, "1 or more"),
     ):
         if not valid:
-            raise MlxqError(f"--{name.replace('_', '-')} cannot be {s.get(name)}. Give {expected}.")
+            raise MlxqError(f"{argument(name)} cannot be {s.get(name)}. Give {expected}.")
     if window and s["kv_bits"]:
-        raise MlxqError("mlx-lm cannot quantize a KV cache of limited size. Give --kv-bits or --max-kv-size.")
+        raise MlxqError(
+            "mlx-lm cannot quantize a KV cache of limited size. "
+            f"Give {argument('kv_bits')} or {argument('max_kv_size')}."
+        )
     return s
 
 

@@ -8,6 +8,7 @@ from mlxq.checkpoint.location import Location
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
 from mlxq.runtime.settings import launch_rank
+from mlxq.wording import argument
 
 
 def launched_group() -> mx.distributed.Group | None:
@@ -79,7 +80,7 @@ def shard(
             + (
                 f"{across}, and {along}. Use another number of ranks, or one."
                 if across
-                else f"{along}. Leave out --pipeline."
+                else f"{along}. Leave out {argument('pipeline', True)}."
             )
         )
     if across and group.rank() == 0:

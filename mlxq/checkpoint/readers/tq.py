@@ -15,6 +15,7 @@ from mlxq.checkpoint.shards import raw_bytes
 from mlxq.checkpoint.tensors import Entry
 from mlxq.errors import MlxqError
 from mlxq.solvers import tq
+from mlxq.wording import argument
 
 MANIFEST = "manifest.json"
 BITS = {"TQ4_1S": 4, "TQ3_1S": 3}
@@ -83,7 +84,9 @@ def _listing(entries: Mapping[str, Entry]) -> dict[str, dict[str, Any]]:
         file = re.sub(r"[^\w-]", "_", name) + ".quant"
         # macOS compares file names without their case.
         if (other := owners.setdefault(file.casefold(), name)) != name:
-            raise MlxqError(f"{name} and {other} would both be stored as {file}. Use --format int8.")
+            raise MlxqError(
+                f"{name} and {other} would both be stored as {file}. Use {argument('format', 'int8')}."
+            )
         listing[name] = {
             "name": flat_name(name),
             "shape": entry.shape,
@@ -117,7 +120,8 @@ def write(
                 blocks = tq.encode(values[start : start + _BLOCKS_AT_ONCE], BITS[layout])
                 if not mx.isfinite(tq.scales_of(blocks)).all():
                     raise MlxqError(
-                        f"{name} is too large for the float16 scales of {layout}. Use --format int8."
+                        f"{name} is too large for the float16 scales of {layout}. "
+                        f"Use {argument('format', 'int8')}."
                     )
                 file.write(raw_bytes(blocks))
     head = {"format": layout, "version": 1, "model_info": {}, "quantization": {}}

@@ -1,0 +1,49 @@
+"""How a message names an argument or a job: as Python spells it, or as the command line does."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_COMMANDS = {"evaluate": "eval"}
+"""The commands whose name is not their function's."""
+
+# Not a ContextVar: the server's threads would not see it.
+_on_command_line = False
+
+
+@contextmanager
+def command_line() -> Iterator[None]:
+    """Within this, messages name flags and commands."""
+    global _on_command_line
+    before, _on_command_line = _on_command_line, True
+    try:
+        yield
+    finally:
+        _on_command_line = before
+
+
+def argument(name: str, value: str | float | bool | None = None) -> str:
+    """The keyword argument `name`, perhaps with a value, as the user would type it.
+
+    argument("max_tokens")     # `max_tokens`    or  --max-tokens
+    argument("method", "rtn")  # method="rtn"    or  --method rtn
+    argument("force", True)    # force=True      or  --force
+    """
+    if _on_command_line:
+        flag = f"--{name.replace('_', '-')}"
+        return flag if value is None or value is True else f"{flag} {shlex.quote(str(value))}"
+    if value is None:
+        return f"`{name}`"
+    return f"{name}={json.dumps(value, ensure_ascii=False) if isinstance(value, str) else value}"
+
+
+def command(function: str, **arguments: str | float | bool) -> str:
+    """A public function of mlxq, as the user would call it.
+
+    command("evaluate", save=True)  # `mlxq.evaluate(..., save=True)`  or  `mlxq eval --save`
+    """
+    given = [argument(name, value) for name, value in arguments.items()]
+    if _on_command_line:
+        return f"`{' '.join(['mlxq', _COMMANDS.get(function, function), *given])}`"
+    return f"`mlxq.{function}({', '.join(['...', *given])})`" if given else f"`mlxq.{function}`"
