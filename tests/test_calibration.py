@@ -2,7 +2,6 @@
 
 import gc
 import io
-import json
 
 import mlx.core as mx
 import numpy as np
@@ -158,40 +157,6 @@ def test_the_model_can_write_its_own_text(tmp_path):
     assert contents(tmp_path / "own") == contents(tmp_path / "again")
     assert reports[0]["calibration"]["text"] == "self" and reports[0]["calibration"]["tokens"] == 128
     assert reports[0]["calibration"]["sha256"] != reports[2]["calibration"]["sha256"]
-
-
-CHAT = [{"role": "user", "content": "Grüß dich"}, {"role": "assistant", "content": "Hallo"}]
-LINES = [json.dumps({"text": "Über\u2028all"}, ensure_ascii=False), json.dumps({"messages": CHAT})]
-
-
-@pytest.mark.parametrize(
-    ("name", "data"),
-    [
-        ("a.jsonl", "\n".join(LINES).encode()),
-        ("a.JSONL", ("\ufeff" + "\r\n\r\n".join(LINES) + "\r\n").encode()),
-        ("a.txt", "\n".join(LINES).encode("utf-16")),
-        ("a.json", json.dumps([json.loads(line) for line in LINES], indent=2).encode()),
-    ],
-)
-def test_records_are_read_as_people_save_them(tmp_path, name, data):
-    (tmp_path / name).write_bytes(data)
-    tokenizer = load_tokenizer(make_model(tmp_path / "model"))
-    texts = [tokens.render(document, tokenizer) for document in tokens.read_documents(tmp_path / name)]
-    assert texts == ["Über\u2028all", "<|user|>Grüß dich<|end|><|assistant|>Hallo<|end|>"]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (LINES[0] + '\n{"text": ', "line 2 is not JSON"),
-        (LINES[0] + '\n\n{"body": 1}', 'line 3 needs "text"'),
-        (" \n", "no text"),
-    ],
-)
-def test_a_bad_file_is_refused_with_its_line(tmp_path, text, message):
-    (tmp_path / "a.jsonl").write_text(text)
-    with pytest.raises(mlxq.MlxqError, match=message):
-        tokens.read_documents(tmp_path / "a.jsonl")
 
 
 def test_a_short_file_is_used_with_a_notice_and_is_needed_to_rebuild(tmp_path, notices):

@@ -11,7 +11,6 @@ from mlxq.layout import Layout, ModuleInfo
 from mlxq.recipe import bundled_recipes, dump_recipe, read_recipe, recipe_header
 from mlxq.recipe.jsontext import parse_json
 from mlxq.recipe.read import MAX_BYTES
-from mlxq.textfile import read_text
 
 CLEAN = {"$description": "Größe 大小", "*": {"bits": 4}, "lm_head": {"bits": 8, "lossless": True}}
 
@@ -19,28 +18,6 @@ CLEAN = {"$description": "Größe 大小", "*": {"bits": 4}, "lm_head": {"bits":
 def from_text(tmp_path, text):
     (tmp_path / "r.json").write_text(text, "utf-8")
     return read_recipe(tmp_path / "r.json")
-
-
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize("text", ["a\nb\n", "Привет, мир\n大小 😀\n", "4"])
-def test_text_is_decoded_however_it_was_saved(tmp_path, text, encoding, mark):
-    (tmp_path / "t").write_bytes((mark + text.replace("\n", "\r\n")).encode(encoding))
-    assert read_text(tmp_path / "t", 1000) == text
-
-
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        ("a\nGröße".encode("cp1252"), "line 2: byte 0xf6"),
-        (b"ab\0\0cdefgh", "binary"),
-        (b"x" * 101, "100 bytes"),
-    ],
-)
-def test_undecodable_text_is_refused(tmp_path, data, message):
-    (tmp_path / "t").write_bytes(data)
-    with pytest.raises(MlxqError, match=message):
-        read_text(tmp_path / "t", 100)
 
 
 def test_a_typed_recipe_means_the_same_as_a_clean_one(tmp_path):

@@ -14,6 +14,7 @@ from mlxq.cli import options
 from mlxq.cli.terminal import progress_bars
 from mlxq.progress import notice, silent
 from mlxq.runtime.settings import DEFAULT_MODEL, DEFAULTS, launch_rank
+from mlxq.textfile import decode_text
 
 if TYPE_CHECKING:
     from mlxq.runtime.conversation import Conversation
@@ -92,13 +93,7 @@ def _input_is_waiting() -> bool:
 
 
 def _read_input() -> str:
-    data = sys.stdin.buffer.read()
-    try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").rstrip("\r\n")
-    except UnicodeDecodeError as error:
-        raise click.ClickException(
-            f"Standard input is not UTF-8 at byte {error.start}. Convert it."
-        ) from error
+    return decode_text(sys.stdin.buffer.read(), "Standard input").rstrip("\r\n")
 
 
 def _prompt(given: str | None) -> str:

@@ -1,11 +1,10 @@
-"""Text to windows of tokens: the bundled text, a user's files, or what the model writes itself."""
+"""Documents to windows of tokens."""
 
 import hashlib
 import json
-import os
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.checkpoint.architecture import summary
+from mlxq.corpus.documents import read_documents as read_documents
+from mlxq.corpus.records import Document
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
-from mlxq.textfile import read_text
 from mlxq.wording import argument
 
 WINDOW = 512
@@ -26,76 +26,10 @@ TEXT = Path(__file__).parent / "text"
 CALIBRATION_FILES = tuple(TEXT / f"{n}.jsonl" for n in ("prose", "code", "chat", "mathematics", "languages"))
 EVALUATION_FILE = TEXT / "evaluation.jsonl"
 
-_FILE_BYTES = 1 << 30
 _PIECE = 4000
 """Characters. A long document is cut into pieces, so that every part of it can be drawn."""
 
 _TODAY = re.compile(r"strftime_now\([^()]*\)")
-_ROLES = {"human": "user", "gpt": "assistant"}
-
-Document = dict[str, Any]
-"""`text`, or `messages` and perhaps `tools`."""
-
-
-def _content(content: Any) -> Any:
-    if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
-        return "".join(str(part["text"]) for part in content)
-    return "" if content is None else content
-
-
-def _document(record: Any, place: str) -> Document:
-    if isinstance(record, str):
-        return {"text": record}
-    fields = {str(k).strip().lower(): v for k, v in record.items()} if isinstance(record, dict) else {}
-    if isinstance(fields.get("text"), str):
-        return {"text": fields["text"]}
-    turns = fields.get("messages") or fields.get("conversations")
-    if isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns):
-        roles = [str(turn.get("role") or turn.get("from") or "") for turn in turns]
-        contents = [_content(turn.get("content", turn.get("value"))) for turn in turns]
-        if all(roles) and all(isinstance(content, str) for content in contents):
-            messages = [
-                turn | {"role": _ROLES.get(role, role), "content": content}
-                for turn, role, content in zip(turns, roles, contents, strict=True)
-            ]
-            return {"messages": messages, "tools": fields.get("tools")}
-    raise MlxqError(f'{place} needs "text" (a string) or "messages" (a list of role and content). Fix it.')
-
-
-def _records(text: str, path: Path) -> Iterator[Document]:
-    """JSON values one after another, on one line each or several, or an array of them."""
-    decoder, position, line = json.JSONDecoder(strict=False), 0, 1
-    while position < len(text):
-        end = position + 1
-        if text[position] not in " \t\n,\ufeff":
-            try:
-                value, end = decoder.raw_decode(text, position)
-            except (ValueError, RecursionError) as error:
-                line, cause = getattr(error, "lineno", line), getattr(error, "msg", "too deep")
-                raise MlxqError(
-                    f"{path}, line {line} is not JSON ({cause}). "
-                    "Fix it, or name the file .txt to use it as plain text."
-                ) from None
-            for record in value if isinstance(value, list) else [value]:
-                yield _document(record, f"{path}, line {line}")
-        line += text.count("\n", position, end)
-        position = end
-
-
-def read_documents(path: str | os.PathLike[str]) -> list[Document]:
-    """A text file as one document, or the records of a JSONL file."""
-    path = Path(path)
-    text = read_text(path, _FILE_BYTES)
-    opening = "".join(text[:200].split())
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or opening.startswith(
-        ('{"text"', '{"messages"')
-    ):
-        documents = list(_records(text, path))
-    else:
-        documents = [{"text": text}]
-    if not (documents := [d for d in documents if d.get("messages") or d["text"].strip()]):
-        raise MlxqError(f"{path} holds no text. Give a file that does.")
-    return documents
 
 
 def _transcript(document: Document) -> list[dict[str, str]]:
@@ -132,9 +66,8 @@ def render(document: Document, tokenizer: Any) -> str:
             return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **fixed)
         except Exception as error:
             failure = error
-    raise MlxqError(
-        f"The model's chat template refuses a conversation ({summary(failure)}). Give it as text."
-    )
+    which = f"the conversation of {document['place']}" if "place" in document else "a conversation"
+    raise MlxqError(f"The model's chat template refuses {which} ({summary(failure)}). Give it as text.")
 
 
 def _pieces(documents: list[Document]) -> list[Document]:
