@@ -1,21 +1,25 @@
 """Models and tokenizers built by mlx-lm. The only user of its private names."""
 
 import copy
+import glob
 import importlib.util
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
+import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm import utils as mlx_lm_utils
 
-from mlxq.checkpoint.tensors import read_json
+from mlxq.checkpoint.location import copy_unmarked, has_mark, side_files
+from mlxq.checkpoint.tensors import read_json, refuse_pointer
 from mlxq.errors import MlxqError
 from mlxq.wording import argument, command
 
@@ -108,12 +112,33 @@ def model_builder(folder: Path, config: Config, trust_remote_code: bool) -> Call
     return build
 
 
+def sanitize(model: nn.Module, tensors: Mapping[str, mx.array]) -> dict[str, mx.array]:
+    """What mlx-lm makes of a checkpoint's tensors. Give a new model: some `sanitize()` remove modules."""
+    return model.sanitize(dict(tensors)) if hasattr(model, "sanitize") else dict(tensors)
+
+
+@contextmanager
+def _readable(folder: Path) -> Iterator[Path]:
+    """The folder, or links to its files where mlx-lm would trip on a byte-order mark or glob the path."""
+    marked = [name for name in os.listdir(folder) if has_mark(folder / name)]
+    if not marked and not glob.has_magic(str(folder)):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as links:
+        for name in os.listdir(folder):
+            if name in marked:
+                copy_unmarked(folder / name, Path(links, name))
+            else:
+                Path(links, name).symlink_to(folder.resolve() / name)
+        yield Path(links)
+
+
 def load_stock(folder: Path, trust_remote_code: bool = False) -> nn.Module:
     """The folder as stock mlx-lm loads it, lazily."""
     _require_trust(folder, read_json(folder / "config.json"), trust_remote_code)
     try:
-        with _no_bytecode():
-            return mlx_lm_utils.load_model(folder, lazy=True, trust_remote_code=trust_remote_code)[0]
+        with _no_bytecode(), _readable(folder) as path:
+            return mlx_lm_utils.load_model(path, lazy=True, trust_remote_code=trust_remote_code)[0]
     except Exception as error:
         raise MlxqError(f"mlx-lm cannot load {folder}: {summary(error)}") from error
 
@@ -121,9 +146,11 @@ def load_stock(folder: Path, trust_remote_code: bool = False) -> nn.Module:
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     """mlx-lm's wrapper of the folder's tokenizer."""
     stops = read_config(folder).get("eos_token_id")
+    for name in side_files(folder):
+        refuse_pointer(folder / name)
     try:
-        with _no_bytecode():
-            tokenizer = mlx_lm_utils.load_tokenizer(folder, {"trust_remote_code": trust_remote_code}, stops)
+        with _no_bytecode(), _readable(folder) as path:
+            tokenizer = mlx_lm_utils.load_tokenizer(path, {"trust_remote_code": trust_remote_code}, stops)
         # Without its files transformers may build an empty tokenizer rather than fail.
         if not tokenizer.encode("a test", add_special_tokens=False):
             raise ValueError("it has no vocabulary")

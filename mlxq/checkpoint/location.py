@@ -1,6 +1,8 @@
 """Where a model's files are: a folder, or a Hub repo in the local cache."""
 
+import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
-from mlxq.checkpoint.tensors import INDEX, Entry, choose_shards, merge_headers, read_header
+from mlxq.checkpoint.tensors import GGUF_REMEDY, INDEX, Entry, choose_shards, merge_headers, read_header
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
 from mlxq.wording import argument
@@ -37,6 +39,23 @@ def side_files(folder: Path) -> list[str]:
     return sorted(name for p in paths if p.is_file() and is_side_file(name := str(p.relative_to(folder))))
 
 
+def has_mark(path: Path) -> bool:
+    """Whether this is a text file with a byte-order mark, or in UTF-16. Loaders read only plain UTF-8."""
+    if path.suffix not in (".json", ".jinja", ".txt") or path.name.startswith(".") or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return json.detect_encoding(file.read(4)) != "utf-8"
+
+
+def copy_unmarked(source: Path, destination: Path) -> None:
+    """Copy a side file byte for byte, or as plain UTF-8 if it `has_mark`."""
+    if has_mark(source):
+        data = source.read_bytes()
+        destination.write_bytes(data.decode(json.detect_encoding(data)).encode())
+    else:
+        shutil.copyfile(source, destination)
+
+
 @dataclass(frozen=True)
 class Location:
     """A model whose small files are on disk. A Hub model's weights come with `fetch`."""
@@ -53,6 +72,15 @@ class Location:
     def name(self) -> str:
         """A name that is safe to write into a file: never a local path."""
         return self.repo or (self.files[0] if self.alone else self.folder.resolve().name)
+
+    def require_model(self) -> None:
+        """Stop unless there is a config.json, and name what is there in its place."""
+        if "config.json" in self.files:
+            return
+        where = self.repo or self.folder
+        if any(name.lower().endswith(".gguf") for name in self.files):
+            raise MlxqError(f"{where} holds GGUF files. {GGUF_REMEDY}")
+        raise MlxqError(f"{where} has no config.json. Is this a whole model folder?")
 
     def fetch(self, names: list[str]) -> None:
         """Download those of the named files that the cache lacks."""
@@ -123,7 +151,9 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Locati
             raise MlxqError(
                 f"{model} is a folder, so it has no revision {revision}. Leave {argument('revision')} out."
             )
-        return Location(path, tuple(sorted(os.listdir(path))))
+        return Location(path, tuple(sorted(n for n in os.listdir(path) if not n.startswith("._"))))
+    if path.suffix.lower() == ".gguf":
+        raise MlxqError(f"{model} is a GGUF file. {GGUF_REMEDY}")
     if path.exists():
         raise MlxqError(f"{model} is a file. Give the folder that holds the model.")
     repo = os.fspath(model)

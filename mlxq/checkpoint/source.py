@@ -10,7 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlxq.checkpoint.architecture import model_builder, read_config, summary
+from mlxq.checkpoint.architecture import model_builder, read_config, sanitize, summary
 from mlxq.checkpoint.location import locate, side_files
 from mlxq.checkpoint.readers.carry import Carrier
 from mlxq.checkpoint.readers.contents import Contents, float_config
@@ -45,6 +45,7 @@ class Source:
         self, model: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False
     ) -> None:
         self.location = locate(model, revision)
+        self.location.require_model()
         self.folder = self.location.folder
         self.trust_remote_code = trust_remote_code
         stated = read_config(self.folder)
@@ -87,13 +88,12 @@ class Source:
 
     @cached_property
     def _carrier(self) -> Carrier:
-        model = self.build(self.config)
-        return Carrier(self._contents, self._origins, getattr(model, "sanitize", dict))
+        return Carrier(self._contents, self._origins, lambda t: sanitize(self.build(self.config), t))
 
     def _sanitized(self, model: nn.Module, tensors: dict[str, mx.array]) -> dict[str, mx.array]:
         """Run `sanitize()` once over the whole checkpoint, and put the result into `model`."""
         try:
-            weights = model.sanitize(dict(tensors)) if hasattr(model, "sanitize") else tensors
+            weights = sanitize(model, tensors)
             model.load_weights(list(weights.items()))
         except Exception as error:
             raise MlxqError(

@@ -2,7 +2,9 @@
 
 import json
 import math
-from collections.abc import Iterable
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,16 @@ from typing import Any
 import mlx.core as mx
 
 from mlxq.errors import MlxqError
+from mlxq.progress import notice
 
 INDEX = "model.safetensors.index.json"
 SHARD_PATTERN = "model*.safetensors"
 MAX_HEADER_BYTES = 100_000_000
+GGUF_REMEDY = (
+    "GGUF is llama.cpp's format, which mlxq does not read. "
+    "Give the safetensors model that it was made from: its model card names it as base_model."
+)
+_LFS_POINTER = b"version https://git-lfs"
 
 DTYPES = {
     "BOOL": mx.bool_,
@@ -53,9 +61,20 @@ def entry_of(array: mx.array) -> Entry:
     return Entry(next(name for name, dtype in DTYPES.items() if dtype == array.dtype), tuple(array.shape))
 
 
+def refuse_pointer(path: Path) -> None:
+    """Stop at the small text that a clone without Git LFS leaves in place of a large file."""
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise MlxqError(
+                f"{path} is a Git LFS pointer, not the file itself. "
+                "Run `git lfs install && git lfs pull` in that folder, or give the model's Hub id."
+            )
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """A checkpoint's JSON file, with or without a byte-order mark."""
     try:
+        refuse_pointer(path)
         data = json.loads(path.read_bytes())
     except OSError as error:
         raise MlxqError(f"Cannot read {path}: {error.strerror}. Is this a whole model folder?") from error
@@ -69,6 +88,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_header(path: Path) -> dict[str, Entry]:
     """The tensors of one file, after checking that the file holds all of their bytes."""
     try:
+        refuse_pointer(path)
         size = path.stat().st_size
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
@@ -106,15 +126,30 @@ def read_index(folder: Path) -> dict[str, str] | None:
     return files
 
 
-def choose_shards(folder: Path, present: Iterable[str]) -> tuple[list[str], list[str]]:
+def _whole_series(names: list[str]) -> list[str]:
+    """model.safetensors, or else the one series of numbered shards with none missing, or else nothing."""
+    if "model.safetensors" in names:
+        return ["model.safetensors"]
+    series: dict[int, list[str]] = defaultdict(list)
+    for name in names:
+        if match := re.fullmatch(r"model.*-\d+-of-(\d+)\.safetensors", name):
+            series[int(match[1])].append(name)
+    whole = [shards for count, shards in series.items() if len(shards) >= count]
+    return whole[0] if len(whole) == 1 else []
+
+
+def choose_shards(folder: Path, present: Sequence[str]) -> tuple[list[str], list[str]]:
     """The checkpoint's own safetensors files, and the strays among the file names in `present`."""
     found = sorted(name for name in present if name.endswith(".safetensors") and not name.startswith("."))
-    if index := read_index(folder):
-        shards = sorted(set(index.values()))
-    elif "model.safetensors" in found:
-        shards = ["model.safetensors"]
+    indexed = sorted(set((read_index(folder) or {}).values()))
+    whole = _whole_series(found)
+    # Converters copy their source's index, which then names files that were never there.
+    if indexed and (set(indexed) <= set(found) or not whole or set(whole) <= set(indexed)):
+        shards = indexed
     else:
-        shards = [name for name in found if Path(name).match(SHARD_PATTERN)] or found
+        shards = whole or [name for name in found if Path(name).match(SHARD_PATTERN)] or found
+    if not shards and any(name.lower().endswith(".gguf") for name in present):
+        raise MlxqError(f"{folder} holds GGUF files. {GGUF_REMEDY}")
     if not shards:
         raise MlxqError(f"{folder} has no safetensors weights. Convert the model to safetensors first.")
     return shards, [name for name in found if name not in shards]
@@ -123,6 +158,9 @@ def choose_shards(folder: Path, present: Iterable[str]) -> tuple[list[str], list
 def merge_headers(folder: Path, headers: dict[str, dict[str, Entry]]) -> dict[str, tuple[str, Entry]]:
     """The shard and entry of every tensor. The index settles a name that two shards hold."""
     index = read_index(folder) or {}
+    if not set(index.values()) <= headers.keys():
+        notice(f"Ignoring {folder / INDEX}: it names files that are not there, beside whole weights.")
+        index = {}
     merged: dict[str, tuple[str, Entry]] = {}
     for shard, entries in headers.items():
         for name, entry in entries.items():

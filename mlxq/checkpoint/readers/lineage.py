@@ -17,23 +17,29 @@ class Origin:
     """MLX's names of the steps on the way, with `Constant` for an input that is no source."""
 
 
+def _graph(arrays: list[mx.array]) -> tuple[list[str], dict[str, list[str]], dict[str, str]]:
+    """The node of each array, the inputs of each node, and the name of each node that is an operation."""
+    text = io.StringIO()
+    # MLX names at most 1,024 arrays. So each gets a copy, and the copies are the graph's sinks, in order.
+    mx.export_to_dot(text, [mx.contiguous(array) for array in arrays])
+    dot = text.getvalue()
+    inputs = defaultdict(list)
+    for edge in re.finditer(r'^"?(\w+)"? -> "?(\w+)', dot, re.MULTILINE):
+        inputs[edge[2]].append(edge[1])
+    nodes = [inputs[inputs[sink][0]][0] for sink in re.findall(r'rank=sink; "(\w+)"', dot)]
+    return nodes, inputs, dict(re.findall(r'^\{ (\d+) \[label ="([^"]*)"', dot, re.MULTILINE))
+
+
 def lineage(tensors: Mapping[str, mx.array], weights: Mapping[str, mx.array]) -> dict[str, Origin]:
     """The origin of each of `weights`, which were made from `tensors` and are not evaluated."""
     names = {id(array): name for name, array in tensors.items()}
     origins = {name: Origin(tuple(w.shape), (names[id(w)],)) for name, w in weights.items() if id(w) in names}
-    made = {f"w{i}": name for i, name in enumerate(weights) if name not in origins}
+    made = [name for name in weights if name not in origins]
     if not made:
         return origins
-    sources = {f"t{i}": name for i, name in enumerate(tensors)}
-    graph = io.StringIO()
-    # A node has one name, so each result gets a node of its own in case it is a source in disguise.
-    results = {node: mx.contiguous(weights[name]) for node, name in made.items()}
-    mx.export_to_dot(graph, **{node: tensors[name] for node, name in sources.items()}, **results)
-    labels = dict(re.findall(r'^\{ (\d+) \[label ="([^"]*)"', graph.getvalue(), re.MULTILINE))
-    inputs = defaultdict(list)
-    for start, end in re.findall(r'^"?(\w+)"? -> "?(\w+)', graph.getvalue(), re.MULTILINE):
-        inputs[end].append(start)
-    for result, name in made.items():
+    nodes, inputs, labels = _graph([*tensors.values(), *(weights[name] for name in made)])
+    sources = dict(zip(nodes, tensors, strict=False))
+    for name, result in zip(made, nodes[len(tensors) :], strict=True):
         seen, waiting = set(), [result]
         while waiting:
             if (node := waiting.pop()) not in seen:

@@ -1,0 +1,70 @@
+"""Model folders as people really have them: huge, half downloaded, or saved on Windows or a Mac."""
+
+import json
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+from models import make_model
+
+import mlxq
+from mlxq.checkpoint.architecture import load_stock, load_tokenizer
+from mlxq.checkpoint.readers.lineage import lineage
+from mlxq.checkpoint.source import Source
+from mlxq.checkpoint.tensors import INDEX
+
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 249000\n"
+
+
+def test_lineage_follows_thousands_of_tensors():
+    tensors = {f"e{i}": mx.zeros((4, 2)) for i in range(3000)}
+    top, bottom = mx.split(tensors["e2998"], 2)
+    stack = mx.stack([tensors[f"e{i}"] for i in range(2000)])
+    origins = lineage(tensors, {"stack": stack, "top": top, "shifted": bottom + 1, "same": tensors["e2999"]})
+    assert set(origins["stack"].sources) == {f"e{i}" for i in range(2000)}
+    assert (origins["top"].sources, origins["top"].operations) == (("e2998",), {"Split"})
+    assert origins["shifted"].sources == ("e2998",) and "Constant" in origins["shifted"].operations
+    assert (origins["same"].sources, origins["same"].operations) == (("e2999",), set())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_marked_text_files_and_resource_forks_change_nothing(tmp_path, encoding):
+    clean, marked = make_model(tmp_path / "clean", shards=2), make_model(tmp_path / "m [1]", shards=2)
+    (marked / "generation_config.json").write_text('{"eos_token_id": [256, 258]}')
+    for file in list(marked.iterdir()):
+        if file.suffix == ".json":
+            file.write_text(file.read_text(), encoding=encoding)
+        file.with_name(f"._{file.name}").write_bytes(b"\0\5\26\7\0\2\0\0Mac OS X")
+    tokenizer, tokens = load_tokenizer(marked), mx.array([[1, 2, 3]])
+    assert tokenizer.encode("a <|end|>") == load_tokenizer(clean).encode("a <|end|>")
+    assert tokenizer.eos_token_ids == {256, 258}
+    for model in (load_stock(marked), Source(marked).load()):
+        assert mx.array_equal(model(tokens), load_stock(clean)(tokens))
+
+
+def test_gguf_is_named(tmp_path):
+    (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
+    for model in (tmp_path / "model-Q4_K_M.gguf", tmp_path):
+        with pytest.raises(mlxq.MlxqError, match=r"GGUF.*safetensors model"):
+            Source(model)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+def test_a_git_lfs_pointer_is_named(tmp_path, name):
+    (make_model(tmp_path) / name).write_text(POINTER)
+    with pytest.raises(mlxq.MlxqError, match=f"{name} is a Git LFS pointer"):
+        load_tokenizer(Source(tmp_path).folder)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_stale_index_beside_whole_weights_is_passed_over(tmp_path, shards, notices):
+    weights = Source(make_model(tmp_path, shards=shards)).weights()
+    stale = {name: f"model-0000{i % 3 + 1}-of-00003.safetensors" for i, name in enumerate(weights)}
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": stale}))
+    assert Source(tmp_path).weights().keys() == weights.keys() and INDEX in notices()
+
+
+def test_a_missing_shard_is_not_taken_for_a_stale_index(tmp_path):
+    Path(make_model(tmp_path, shards=2), "model-00002-of-00002.safetensors").unlink()
+    with pytest.raises(mlxq.MlxqError, match="model-00002-of-00002.safetensors"):
+        Source(tmp_path)
