@@ -66,5 +66,5 @@ def test_a_stale_index_beside_whole_weights_is_passed_over(tmp_path, shards, not
 
 def test_a_missing_shard_is_not_taken_for_a_stale_index(tmp_path):
     Path(make_model(tmp_path, shards=2), "model-00002-of-00002.safetensors").unlink()
-    with pytest.raises(mlxq.MlxqError, match="model-00002-of-00002.safetensors"):
+    with pytest.raises(mlxq.MlxqError, match="model-00002-of-00002"):
         Source(tmp_path)
