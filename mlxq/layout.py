@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from mlxq.grid import Grid
 
-ROLES = ("embedding", "head", "attention", "mlp", "experts", "shared_experts", "router")
+PART_ROLES = ("vision", "audio", "mtp")
+"""The roles of what is not the text model: towers with their projectors, and multi-token prediction heads."""
+ROLES = ("embedding", "head", "attention", "mlp", "experts", "shared_experts", "router", *PART_ROLES)
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,14 @@ class ModuleInfo:
     """The grid that the module has in an already quantized source."""
     obstacle: str | None = None
     """Why mlx-lm could not run this module once quantized, if it could not."""
+    alias: str | None = None
+    """Another path under which mlx-vlm looks for the module's entry in config.json."""
+    mirrored: bool = False
+    """Its scales and biases are stored under `alias` too."""
+
+    @property
+    def is_part(self) -> bool:
+        return self.role in PART_ROLES
 
     @property
     def size(self) -> int:
@@ -31,7 +41,10 @@ class ModuleInfo:
 
     def nbytes(self, grid: Grid | None) -> int:
         """Bytes of the weight on `grid`, or as it is."""
-        return grid.nbytes(self.shape, self.itemsize) if grid else self.size * self.itemsize
+        if not grid:
+            return self.size * self.itemsize
+        whole = grid.nbytes(self.shape, self.itemsize)
+        return 2 * whole - self.size * grid.bits // 8 if self.mirrored else whole
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from mlxq.errors import MlxqError
-from mlxq.layout import Layout
+from mlxq.layout import PART_ROLES, Layout
 from mlxq.recipe import pattern
 from mlxq.recipe.fold import fold_groups, name_paths, template
 from mlxq.recipe.names import HEAD, WEIGHT, Found, Hit, Names
@@ -56,7 +56,9 @@ class _Matcher:
     def add(self, rule: Rule, order: int) -> None:
         found = self._find(rule)
         hits = found.hits
-        count: float = len({hit.module for hit in hits})
+        modules = {hit.module for hit in hits}
+        # The text model's widths must not depend on its towers, so those count only where they are all.
+        count: float = sum(not self.layout.modules[at].is_part for at in modules) or len(modules)
         # A role says more than a bare `*` even where the two match the same modules.
         rank = (0, count - 0.5 if rule.key.startswith("@") and self._only_star_ties(count) else count)
         if rule.kind == "scope":
@@ -81,7 +83,7 @@ class _Matcher:
             )
 
     def _only_star_ties(self, count: float) -> bool:
-        everything = sum(module.role != "router" for module in self.layout.modules)
+        everything = sum(module.role not in ("router", *PART_ROLES) for module in self.layout.modules)
         return count == everything and any(rule.key == "*" for rule in self.recipe.rules)
 
     def _find(self, rule: Rule) -> Found:

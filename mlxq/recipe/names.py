@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mlxq.layout import Layout
+from mlxq.layout import PART_ROLES, Layout
 from mlxq.recipe import pattern
 
 HEAD = "the tied head"
@@ -25,6 +25,7 @@ _SYNONYMS = [
         (r"^model\.embeddings?(?:\.embed_tokens)?$", "model.embed_tokens"),
         (r"^model\.(?:output|output_layer|embed_out|head)$", "model.lm_head"),
         (r"^model\.(?:h|blocks)\.", "model.layers."),
+        (r"^model\.(?:visual|vision_model|vision_tower\.vision_model)\.", "model.vision_tower."),
         (r"(?<=\.)(?:attn|attention|self_attention)(?=\.)", "self_attn"),
         (r"(?<=\.)(?:block_sparse_moe|feed_forward|ffn)(?=\.)", "mlp"),
         (r"(?<=\.)shared_expert(?=\.)", "shared_experts"),
@@ -102,20 +103,27 @@ class _Index:
 
 
 class Names:
-    """Looks up keys without braces. Raises `TimeoutError` once `time.thread_time()` passes `deadline`."""
+    """Looks up keys without braces. Raises `TimeoutError` once `time.thread_time()` passes `deadline`.
+
+    A key reaches towers and MTP heads only if it names nothing in the text model.
+    """
 
     def __init__(self, layout: Layout, deadline: float) -> None:
         self.layout, self.deadline = layout, deadline
-        self._indexes: list[_Index] = []
+        self._indexes: dict[bool, list[_Index]] = {False: [], True: []}
 
     def find(self, key: str) -> Found:
         if time.thread_time() > self.deadline:
             raise TimeoutError
+        found = self._find(key, in_parts=False)
+        return found if found.hits or found.others else self._find(key, in_parts=True)
+
+    def _find(self, key: str, in_parts: bool) -> Found:
         others: list[str] = []
         name = key
         for step, (reason, rewrite) in enumerate(_STEPS):
             name = rewrite(name)
-            index = self._index(step)
+            index = self._index(step, in_parts)
             hits = [hit for found in self._select(name, index, False) for hit in index.modules[found]]
             if hits and step and (expert := _EXPERT.search(key)):
                 hits = self._of_expert(hits, expert[1])
@@ -149,21 +157,22 @@ class Names:
                 kept.append(Hit(hit.module, f"{hit.part} expert {selector}".strip()))
         return kept
 
-    def _index(self, step: int) -> _Index:
+    def _index(self, step: int, in_parts: bool) -> _Index:
         """Built on demand: most recipes never get past the first step."""
-        if step < len(self._indexes):
-            return self._indexes[step]
+        indexes, layout = self._indexes[in_parts], self.layout
+        if step < len(indexes):
+            return indexes[step]
         if step == 0:
-            modules = [(module.path, Hit(at)) for at, module in enumerate(self.layout.modules)]
-            others = [(tensor.name, tensor.name) for tensor in self.layout.others]
+            modules = [(m.path, Hit(at)) for at, m in enumerate(layout.modules) if m.is_part == in_parts]
+            others = [(t.name, t.name) for t in layout.others if (t.role in PART_ROLES) == in_parts]
         else:
-            before, rewrite = self._indexes[-1], _STEPS[step][1]
+            before, rewrite = indexes[-1], _STEPS[step][1]
             modules = [(rewrite(name), hit) for name, hits in before.modules.items() for hit in hits]
             others = [(rewrite(name), t) for name, tensors in before.others.items() for t in tensors]
         if step == _FUSED_STEP:
             modules = [alias for name, hit in modules for alias in self._parts(name, hit.module)]
-        self._indexes.append(_Index(modules, others))
-        return self._indexes[step]
+        indexes.append(_Index(modules, others))
+        return indexes[step]
 
     def _parts(self, name: str, module: int) -> list[tuple[str, Hit]]:
         parent, _, leaf = name.rpartition(".")

@@ -13,7 +13,17 @@ from mlxq.recipe.rules import METHODS, TUNING, Recipe, Rule, read_settings, read
 MAX_PATTERNS = 20_000
 """With braces multiplied out. Exact paths are cheap, and only the size of the file limits them."""
 FIELDS = ("bits", "group_size", "mode", "symmetric", "lossless", "optional")
-HEADER = ("$schema", "$description", "$model", "$revision", "$method", "$tuning", "$calibration")
+HEADER = (
+    "$schema",
+    "$description",
+    "$model",
+    "$revision",
+    "$method",
+    "$tuning",
+    "$distillation",
+    "$calibration",
+)
+_TABLES = {"$calibration": ("tokens", "text", "sha256"), "$distillation": ("tokens", "routers")}
 
 
 def read_native(data: Mapping[str, Any], name: str, source: str) -> Recipe:
@@ -63,9 +73,11 @@ def _header_value(key: str, value: object, what: str) -> Any:
         return values.choice(value, METHODS, what)
     if key == "$tuning":
         return read_tuning(values.fields(value, what, TUNING), what)
-    if key != "$calibration":
+    if key not in _TABLES:
         return values.text(value, what) or None
-    given = values.fields(value, what, ("tokens", "text", "sha256"))
+    given = values.fields(value, what, _TABLES[key])
+    if "routers" in given:
+        given["routers"] = values.flag(given["routers"], f"{what}: routers")
     if "tokens" in given:
         given["tokens"] = values.integer(given["tokens"], f"{what}: tokens")
         if given["tokens"] < 1:

@@ -6,7 +6,7 @@ from typing import Any
 
 from mlxq.errors import MlxqError
 from mlxq.grid import AFFINE_BITS, AFFINE_GROUPS, FLOAT_MODES, Grid
-from mlxq.layout import Layout, ModuleInfo
+from mlxq.layout import PART_ROLES, Layout, ModuleInfo
 from mlxq.recipe.fold import name_paths
 from mlxq.recipe.match import Claim, match_rules
 from mlxq.recipe.names import HEAD
@@ -38,7 +38,7 @@ class Row:
         return self.grid, self.lossless, self.open_bits, self.open_group
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Plan:
     layout: Layout
     rows: tuple[Row, ...]
@@ -59,6 +59,13 @@ class Plan:
     def settled(self) -> bool:
         """Whether every grid is known without reading the weights."""
         return not any(row.open_bits or row.open_group for row in self.rows)
+
+    def __repr__(self) -> str:
+        quantized = sum(row.grid is not None for row in self.rows)
+        return (
+            f"<Plan: {quantized} of {len(self.rows)} modules quantized, {self.nbytes:,} bytes, "
+            f"{self.bits_per_weight:.3f} bits a weight>"
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -105,9 +112,27 @@ def make_plan(recipe: Recipe | None, layout: Layout) -> Plan:
             remarks[remark].append(module.path)
     paths = [module.path for module in layout.modules]
     notes += [f"{remark}: {name_paths(named, paths)}." for remark, named in remarks.items()]
+    for role in PART_ROLES:
+        notes += _part_notes(role, recipe, layout, [row for row in rows if row.module.role == role])
     if not any(row.grid for row in rows):
         notes.append("This plan quantizes nothing.")
     return Plan(layout, tuple(rows), (*(recipe.notes if recipe else ()), *notes))
+
+
+def _part_notes(role: str, recipe: Recipe | None, layout: Layout, rows: list[Row]) -> list[str]:
+    """What a tower or MTP head costs if no rule names it. Refuses its role's rule if that can do nothing."""
+    name = {"vision": "vision tower", "audio": "audio tower", "mtp": "MTP head"}[role]
+    obstacles = [row.module.obstacle for row in rows]
+    for rule in recipe.rules if recipe and rows and all(obstacles) else ():
+        if rule.key.lower() == f"@{role}" and rule.settings.bits != AS_IS and not rule.optional:
+            raise MlxqError(
+                f"{rule.place}: the {name} cannot be quantized, since {obstacles[0]}. "
+                f"Fix that, or remove the rule {rule.key!r} to keep the {name} as it is."
+            )
+    nbytes = sum(row.nbytes for row in rows) + sum(t.nbytes for t in layout.others if t.role == role)
+    if not nbytes or any(row.rule or row.grid for row in rows):
+        return []
+    return [f"The {name} is kept as it is, in {nbytes / 1e6:,.1f} MB. A rule for @{role} gives it bits."]
 
 
 def _decide(module: ModuleInfo, claims: list[Claim]) -> tuple[Row, list[str]]:
@@ -185,7 +210,9 @@ def _apply(module: ModuleInfo, rule: Rule) -> tuple[Row, list[str]]:
     fitting = [size for size in sizes if width % size == 0]
 
     obstacle = module.obstacle or ("" if fitting else f"its width {width} is not a multiple of {min(sizes)}")
-    if obstacle and rule.kind in ("key", "tensor") and is_exact(rule.key):
+    # Other tools' files name towers whether or not they can be quantized here.
+    is_named = rule.kind == "key" or (rule.kind == "tensor" and not module.is_part)
+    if obstacle and is_named and is_exact(rule.key):
         raise MlxqError(
             f"{rule.place}: {module.path} cannot be quantized: {obstacle.rstrip('.')}. "
             f"Remove the rule {rule.key!r}, or give it 16 bits."

@@ -65,6 +65,7 @@ class Recipe:
     calibration: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     """What was assumed in reading it. A plan's notes start with these."""
+    distillation: dict[str, Any] = field(default_factory=dict)
 
 
 def read_settings(given: Mapping[str, Any], what: str) -> Settings:

@@ -85,28 +85,30 @@ def resolved_recipe(plan: Plan) -> dict[str, Any]:
 
 def folded_recipe(plan: Plan) -> dict[str, Any]:
     """A short recipe that plans to the same grids: `*` for the commonest, and disjoint patterns."""
-    groups: dict[tuple[str, bool], list[Row]] = defaultdict(list)
+    groups: dict[tuple[str, str | None], list[Row]] = defaultdict(list)
     for row in plan.rows:
         settings = {name: value for name, value in row_settings(row).items() if value is not False}
-        groups[json.dumps(settings), row.module.role == "router"].append(row)
+        # `*` passes over routers, towers and MTP heads, so they keep keys of their own.
+        spared = row.module.role if row.module.role == "router" or row.module.is_part else None
+        if row.grid or row.module.stored or not row.module.is_part:
+            groups[json.dumps(settings), spared].append(row)
     among = [row.module.path for row in plan.rows]
-    # `*` passes over routers, so they keep keys of their own.
     commonest = max((group for group in groups if not group[1]), key=lambda g: len(groups[g]), default=None)
     recipe = {"*": json.loads(commonest[0])} if commonest else {}
-    for group, rows in groups.items():
-        if group == commonest:
+    for (text, role), rows in groups.items():
+        if (text, role) == commonest:
             continue
-        if group[1] and sum(is_router for _, is_router in groups) == 1:
-            keys = ["@router"]
+        if role and len(rows) == sum(row.module.role == role for row in plan.rows):
+            keys = [f"@{role}"]
         else:
             keys = join_siblings(fold_paths((row.module.path for row in rows), among))
-        recipe |= {key: json.loads(group[0]) for key in keys}
+        recipe |= {key: json.loads(text) for key in keys}
     return recipe
 
 
 def recipe_header(recipe: Recipe) -> dict[str, Any]:
     """The `$` keys of `recipe`, to put before the rules when it is written out."""
-    names = ("description", "model", "revision", "method", "tuning", "calibration")
+    names = ("description", "model", "revision", "method", "tuning", "distillation", "calibration")
     return {f"${name}": getattr(recipe, name) for name in names if getattr(recipe, name)}
 
 
