@@ -118,6 +118,17 @@ def test_the_resolved_recipe_rebuilds_the_folder(tmp_path, method):
     assert not any(str(tmp_path).encode() in data for data in first.values())
 
 
+def test_a_rebuild_on_other_text_says_so(tmp_path, notices):
+    source, text = make_model(tmp_path / "source"), tmp_path / "text.txt"
+    text.write_text("One thing after another. " * 20)
+    mlxq.quantize(source, "4bit", tmp_path / "first", calibration=text, calibration_tokens=64)
+    mlxq.quantize(source, tmp_path / "first" / "mlxq-recipe.json", tmp_path / "same", calibration=text)
+    assert "$calibration" not in notices()
+    text.write_text("Something else entirely. " * 20)
+    mlxq.quantize(source, tmp_path / "first" / "mlxq-recipe.json", tmp_path / "other", calibration=text)
+    assert notices().count("$calibration") == 1
+
+
 def test_what_is_dropped_is_named_and_not_claimed(tmp_path, notices):
     source = make_model(tmp_path / "source", "qwen2_vl")
     report = mlxq.quantize(source, "8bit", tmp_path / "out")
@@ -133,7 +144,8 @@ def test_side_files_are_copied_and_stop_tokens_survive_a_byte_order_mark(tmp_pat
     mx.save_safetensors(str(source / "model-old.safetensors"), {"lm_head.weight": mx.zeros(1)})
     mlxq.quantize(source, "8bit", tmp_path / "out")
     written = contents(tmp_path / "out")
-    assert all(written[name] == (source / name).read_bytes() for name in [*extra, "tokenizer.json"])
+    for name in [*extra, "tokenizer.json"]:
+        assert written[name] == (source / name).read_bytes().removeprefix(b"\xef\xbb\xbf")
     assert mlx_lm.load(str(tmp_path / "out"))[1].eos_token_ids >= {256, 7}
     assert "model-old.safetensors" in notices() and "trainer_state.json" in notices()
 

@@ -12,12 +12,14 @@ from itertools import count
 from pathlib import Path
 
 import mlx.core as mx
+import psutil
 import pytest
-from models import contents, make_model
+from models import contents, make_model, make_own_model
 
 import mlxq
-from mlxq.checkpoint.shards import ShardWriter
+from mlxq.checkpoint.shards import ShardWriter, raw_bytes
 from mlxq.checkpoint.workspace import workspace
+from mlxq.jobs.longrun import long_run
 
 UP = "model.layers.1.mlp.up_proj"
 
@@ -98,6 +100,117 @@ def test_an_output_is_replaced_only_when_asked_and_only_if_it_is_a_model(tmp_pat
     (out / "thesis.tex").unlink()
     assert contents(out) == before
     assert mlxq.quantize(source, "8bit", out, force=True)["modules"][UP]["bits"] == 8
+
+
+@pytest.mark.parametrize("report", [True, False], ids=["by its report", "by its index"])
+def test_force_replaces_only_what_the_folder_lists(tmp_path, report):
+    source, out = make_model(tmp_path / "source"), tmp_path / "out"
+    (source / "LICENSE").write_text("Terms")
+    mlxq.quantize(source, "8bit", out)
+    if not report:
+        (out / "mlxq-report.json").unlink()
+    for name in (
+        "train.py",
+        "tokenizer_notes/a.txt",
+        "model-mine.safetensors",
+        "mlxq-notes.txt",
+        ".git/HEAD",
+    ):
+        (out / name).parent.mkdir(exist_ok=True)
+        (out / name).write_text("mine")
+        with pytest.raises(mlxq.MlxqError, match=name):
+            mlxq.quantize(source, "6bit", out, force=True)
+        (out / name).unlink()
+    for name in ("._config.json", ".DS_Store"):
+        (out / name).write_text("macOS")
+    (out / "README.md").write_text((out / "README.md").read_text() + "My own words.\n")
+    mlxq.quantize(source, "6bit", out, method="rtn", force=True)
+    assert ("My own words." in (out / "README.md").read_text()) == report
+
+
+def test_the_source_is_known_under_any_name(tmp_path, monkeypatch):
+    real = make_model(tmp_path / "real")
+    (linked := tmp_path / "linked").mkdir()
+    for path in real.iterdir():
+        (linked / path.name).symlink_to(path)
+    with pytest.raises(mlxq.MlxqError, match="holds the source"):
+        mlxq.quantize(linked, "8bit", real, force=True)
+    # As on a Mac: two spellings of one folder, which resolving does not bring together.
+    (tmp_path / "REAL-").symlink_to(real)
+    monkeypatch.setattr(Path, "resolve", lambda path, strict=False: path.absolute())
+    with pytest.raises(mlxq.MlxqError, match="holds the source"):
+        mlxq.quantize(real, "8bit", tmp_path / "REAL-", force=True)
+
+
+def test_a_path_that_reads_as_a_pattern_works_and_is_named(tmp_path, notices):
+    source, out = make_model(tmp_path / "Models [1]" / "source"), tmp_path / "Models [1]" / "o"
+    mlxq.quantize(source, "8bit", out)
+    assert "as a pattern" in notices() and mlxq.verify(out, source).findings == []
+
+
+def no_work(stage, done, total):
+    pytest.fail(f"{stage} began before the fault was found")
+
+
+SHIFTING = """
+Model.sanitize = lambda self, w: {k: v + 1 if "norm" in k else v for k, v in w.items()}
+"""
+
+
+def test_what_would_fail_at_the_end_fails_first(tmp_path):
+    shifting = make_own_model(tmp_path / "shifting", lambda code: code + SHIFTING)
+    with pytest.raises(mlxq.MlxqError, match=r"reload check.*changes .*norm"):
+        mlxq.quantize(shifting, "4bit", tmp_path / "out", trust_remote_code=True, progress=no_work)
+    source = make_model(tmp_path / "source")
+    mlxq.quantize(source, "8bit", tmp_path / "carded")
+    (tmp_path / "carded" / "README.md").write_text("---\nlicense: [\n---\n")
+    (tmp_path / "file").touch()
+    for output, message in (
+        ("carded", "not valid YAML"),
+        ("file/out", "Cannot write"),
+        ("x" * 250, "too long"),
+    ):
+        for how in ({"recipe": "4bit"},):
+            with pytest.raises(mlxq.MlxqError, match=message):
+                mlxq.quantize(source, output=tmp_path / output, force=True, progress=no_work, **how)
+    assert sorted(os.listdir(tmp_path)) == ["carded", "file", "shifting", "source"]
+
+
+@pytest.mark.parametrize(
+    ("stage", "fault"),
+    [
+        ("Checking", "[METAL] Command buffer execution failed: Caused GPU Timeout Error"),
+        ("Calibrating", "[metal::malloc] Resource limit (499000) exceeded."),
+    ],
+)
+def test_a_fault_of_the_device_keeps_the_finished_blocks(tmp_path, stage, fault):
+    def fail(name, done, total):
+        if name == stage and done >= 1:
+            raise RuntimeError(fault)
+
+    source, seen = make_model(tmp_path / "source"), []
+    with pytest.raises(mlxq.MlxqError, match="work is kept"):
+        mlxq.quantize(source, "4bit", tmp_path / "out", calibration_tokens=64, progress=fail)
+    mlxq.quantize(source, "4bit", tmp_path / "out", calibration_tokens=64, progress=lambda *s: seen.append(s))
+    assert all(done >= 1 for name, done, _ in seen if name == "Calibrating")
+
+
+def test_a_mac_is_kept_awake_until_the_job_ends(tmp_path, monkeypatch):
+    os.mkfifo(said := tmp_path / "said")
+    (tmp_path / "caffeinate").write_text(f'#!/bin/sh\necho "$$ $*" > "{said}"\nexec sleep 600\n')
+    (tmp_path / "caffeinate").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with long_run():
+        process, *flags = said.read_text().split()
+        assert flags == ["-i", "-w", str(os.getpid())] and psutil.pid_exists(int(process))
+    assert not psutil.pid_exists(int(process))
+
+
+def test_a_tensor_of_two_gibibytes_has_its_bytes():
+    rows = mx.zeros((266_240, 4096), mx.bfloat16)
+    assert raw_bytes(rows).nbytes == 266_240 * 4096 * 2
+    assert bytes(raw_bytes(mx.array([[1, 2], [3, 4]], mx.bfloat16).T)) == b"\x80?@@\x00@\x80@"
 
 
 def test_two_runs_cannot_share_an_output(tmp_path):

@@ -20,7 +20,9 @@ SHARD_BYTES = 5 << 30
 
 
 def raw_bytes(array: mx.array) -> memoryview:
-    return np.asarray(mx.contiguous(array).reshape(-1).view(mx.uint8)).data
+    """The array's bytes in row order. NumPy flattens them, since an axis of MLX's holds under 2**31 items."""
+    unsigned = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}[array.itemsize]
+    return np.asarray(mx.contiguous(array).view(unsigned)).reshape(-1).view(np.uint8).data
 
 
 def _split(entries: Mapping[str, Entry]) -> dict[str, list[str]]:
@@ -37,6 +39,29 @@ def _split(entries: Mapping[str, Entry]) -> dict[str, list[str]]:
     return {f"model-{i:05d}-of-{len(groups):05d}.safetensors": g for i, g in enumerate(groups, 1)}
 
 
+def _lay_out(path: Path, entries: Mapping[str, Entry]) -> dict[str, int]:
+    """Write a shard's header, leave a hole for its data, and return where each tensor starts in the file."""
+    header: dict[str, Any] = {"__metadata__": {"format": "mlx"}}
+    end = 0
+    # Widest items first keeps every tensor aligned.
+    for name, entry in sorted(entries.items(), key=lambda item: -DTYPES[item[1].dtype].size):
+        header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end + entry.nbytes]}
+        end += entry.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    path.touch()
+    with path.open("r+b") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+    return {name: 8 + len(text) + header[name]["data_offsets"][0] for name in entries}
+
+
+def write_empty_shards(folder: Path, entries: Mapping[str, Entry]) -> None:
+    """The shards that `ShardWriter` would write, as sparse files: all zeros, and no disk taken."""
+    for shard, names in _split(entries).items():
+        _lay_out(folder / shard, {name: entries[name] for name in names})
+
+
 class ShardWriter:
     """Writes `entries` into `folder`, under names that no loader reads until `finish`."""
 
@@ -48,33 +73,14 @@ class ShardWriter:
         self.steps: list[dict[str, Any]] = []
         """What was given to `commit` for each finished step, in this run or an earlier one."""
         for shard, names in _split(entries).items():
-            self._lay_out(shard, names)
+            if (folder / shard).exists():
+                (folder / shard).rename(self._part(shard))
+            offsets = _lay_out(self._part(shard), {name: entries[name] for name in names})
+            self._places |= {name: (shard, offset) for name, offset in offsets.items()}
         self._recover()
 
     def _part(self, shard: str) -> Path:
         return self._folder / f"{shard}.part"
-
-    def _lay_out(self, shard: str, names: list[str]) -> None:
-        header: dict[str, Any] = {"__metadata__": {"format": "mlx"}}
-        end = 0
-        # Widest items first keeps every tensor aligned.
-        for name in sorted(names, key=lambda name: -DTYPES[self.entries[name].dtype].size):
-            entry = self.entries[name]
-            header[name] = {
-                "dtype": entry.dtype,
-                "shape": entry.shape,
-                "data_offsets": [end, end + entry.nbytes],
-            }
-            end += entry.nbytes
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        self._places |= {name: (shard, 8 + len(text) + header[name]["data_offsets"][0]) for name in names}
-        if (self._folder / shard).exists():
-            (self._folder / shard).rename(self._part(shard))
-        self._part(shard).touch()
-        with self._part(shard).open("r+b") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            file.truncate(8 + len(text) + end)
 
     def _recover(self) -> None:
         kept = 0

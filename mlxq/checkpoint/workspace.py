@@ -4,47 +4,14 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlxq.checkpoint.location import TEMPLATE_FOLDER, is_side_file
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
 from mlxq.wording import argument
-
-
-def is_model_file(name: str) -> bool:
-    known = {"config.json", "README.md", ".gitattributes", ".DS_Store", "__pycache__", TEMPLATE_FOLDER}
-    weights = name.startswith("model") and name.endswith((".safetensors", ".safetensors.index.json"))
-    return name in known or weights or name.startswith("mlxq-") or is_side_file(name)
-
-
-def check_replaceable(
-    output: Path, source: Path, force: bool, belongs: Callable[[str], bool] = is_model_file
-) -> None:
-    """Stop unless `output` is free, or is a model that the user has asked to replace."""
-    if output.resolve() in (source.resolve(), *source.resolve().parents):
-        raise MlxqError(f"The output {output} holds the source. Choose another folder with -o.")
-    if not output.exists():
-        return
-    if not output.is_dir():
-        raise MlxqError(f"The output {output} is a file. Choose a folder with -o.")
-    if output.is_mount() or output.resolve() == Path.cwd():
-        raise MlxqError(f"{output} is a mount point or the working folder. Name a folder inside it with -o.")
-    names = sorted(set(os.listdir(output)) - {".DS_Store"})
-    has_weights = any(name.endswith((".safetensors", ".quant", ".bin")) for name in names)
-    if foreign := [name for name in names if not (has_weights and belongs(name))]:
-        raise MlxqError(
-            f"{output} holds files that are not a model's ({', '.join(foreign[:3])}), "
-            "so it is never replaced. Move them, or choose another folder with -o."
-        )
-    if names and not force:
-        raise MlxqError(
-            f"{output} already holds a model. Pass {argument('force', True)} to replace it, "
-            f"or choose another {argument('output')}."
-        )
 
 
 def sync(path: Path) -> None:
@@ -55,8 +22,12 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _draft(path: Path) -> Path:
+    return path.with_name(f".{path.name}.draft")
+
+
 def write_atomically(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{path.name}.draft")
+    draft = _draft(path)
     draft.write_bytes(data)
     sync(draft)
     draft.replace(path)
@@ -70,6 +41,19 @@ def write_file(path: Path, text: str) -> None:
             path.write_text(text)  # a pipe or a terminal cannot be replaced
         else:
             write_atomically(path.resolve(), text.encode())
+    except OSError as error:
+        raise MlxqError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+
+
+def check_writable(path: Path) -> None:
+    """Stop, before the slow work, if `write_file` could not write `path`."""
+    try:
+        if path.is_dir():
+            raise IsADirectoryError(errno.EISDIR, "it is a folder")
+        if path.is_file() or not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (draft := _draft(path.resolve())).touch()
+            draft.unlink()
     except OSError as error:
         raise MlxqError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
 
@@ -99,18 +83,17 @@ class Workspace:
     def clear(self) -> None:
         (self.root / "inputs").unlink(missing_ok=True)
         for path in list(self.root.iterdir()):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            # On a drive without extended attributes, macOS removes `._NAME` along with NAME.
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
     def require_space(self, total: int) -> None:
         """Stop unless the disk has room for the workspace to grow to `total` bytes."""
         used = sum(path.stat().st_blocks * 512 for path in self.root.rglob("*"))
         free = shutil.disk_usage(self.root).free
         if free < total - used:
-            if not any(self.staged.iterdir()):
-                self.clear()
             raise MlxqError(
                 f"{self.output} needs {(total - used) / 1e6:,.0f} MB more, and its disk has "
-                f"{free / 1e6:,.0f} MB free. Make room, or choose another disk with -o."
+                f"{free / 1e6:,.0f} MB free. Make room, or choose an {argument('output')} on another disk."
             )
 
     def install(self) -> None:

@@ -19,9 +19,10 @@ method = click.option(
 )
 calibration = click.option(
     "--calibration",
-    metavar="FILE|self",
+    metavar="TEXT|self",
     multiple=True,
-    help="Text or JSONL to calibrate on, or `self` for text that the model writes. May be repeated.",
+    help="A file (text, JSONL, Parquet), folder or Hub data set to calibrate on, "
+    "or `self` for text that the model writes. May be repeated.",
 )
 calibration_tokens = click.option(
     "--calibration-tokens", type=int, metavar="N", help="How many tokens to calibrate on."

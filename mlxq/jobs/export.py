@@ -14,8 +14,9 @@ from mlxq.checkpoint.readers import int8, tq
 from mlxq.checkpoint.readers.contents import Contents, float_config, stated_config
 from mlxq.checkpoint.readers.encoded import FLOATS
 from mlxq.checkpoint.readers.exported import EXACT, write_notes
+from mlxq.checkpoint.replacing import check_replaceable, is_model_file
 from mlxq.checkpoint.tensors import Entry
-from mlxq.checkpoint.workspace import check_replaceable, is_model_file, workspace
+from mlxq.checkpoint.workspace import workspace
 from mlxq.errors import MlxqError
 from mlxq.progress import Progress, notice, silent
 from mlxq.wording import argument

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -10,11 +11,13 @@ from typing import Any, cast
 from mlxq.calibration.calibrate import FEW_TOKENS
 from mlxq.checkpoint.architecture import config_text
 from mlxq.checkpoint.config import output_config
-from mlxq.checkpoint.location import is_side_file, side_files
-from mlxq.checkpoint.report import FORMAT_VERSION, RECIPE, REPORT, Report
+from mlxq.checkpoint.location import copy_unmarked, is_side_file, side_files
+from mlxq.checkpoint.report import FORMAT_VERSION, RECIPE, REPORT, Report, read_report
 from mlxq.checkpoint.source import Source, sha256
 from mlxq.checkpoint.tensors import INDEX
-from mlxq.presentation.card import write_card
+from mlxq.errors import MlxqError
+from mlxq.grid import Grid
+from mlxq.presentation.card import CARD, write_card
 from mlxq.progress import notice
 from mlxq.recipe import Plan, dump_recipe, name_paths, resolved_recipe
 from mlxq.version import __version__
@@ -26,11 +29,15 @@ def versions() -> dict[str, str]:
     return {"mlxq": __version__, "mlx": version("mlx"), "mlx-lm": version("mlx-lm")}
 
 
+def grids_of(plan: Plan) -> dict[str, Grid]:
+    return {row.module.path: row.grid for row in plan.rows if row.grid}
+
+
 def stage_side_files(source: Source, plan: Plan, folder: Path) -> None:
     """Copy the tokenizer, template, processor, code and licence files, and write the config."""
     for name in side_files(source.folder):
         (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(source.folder / name, folder / name)
+        copy_unmarked(source.folder / name, folder / name)
     known = ("config.json", "README.md", ".safetensors", ".index.json", ".quant", "manifest.json", ".bin")
     others = [
         name
@@ -39,8 +46,12 @@ def stage_side_files(source: Source, plan: Plan, folder: Path) -> None:
     ]
     if left := [name for name in others if (source.folder / name).is_file() and not is_side_file(name)]:
         notice(f"Not copied, since no loader reads them: {', '.join(left[:8])}{', ...' * (len(left) > 8)}.")
-    grids = {row.module.path: row.grid for row in plan.rows if row.grid}
-    (folder / "config.json").write_text(config_text(output_config(source.config, plan.layout, grids)))
+    config = output_config(source.config, plan.layout, grids_of(plan))
+    (folder / "config.json").write_text(config_text(config))
+
+
+def _solved(steps: list[dict[str, Any]]) -> dict[str, Any]:
+    return {path: figures for step in steps for path, figures in step["modules"].items()}
 
 
 def _closing_notes(
@@ -52,6 +63,7 @@ def _closing_notes(
         f"{name_paths([p for p in fallbacks if fallbacks[p] == reason], among)}."
         for reason in dict.fromkeys(fallbacks.values())
     ]
+    notes += dict.fromkeys(line for step in steps for line in step.get("fallbacks", ()))
     twice = [
         p for p in source.stored_grids if p in solved and solved[p]["solver"] not in ("exact", "carried")
     ]
@@ -73,36 +85,42 @@ def _closing_notes(
     return notes
 
 
-def describe(
+def as_measured(plan: Plan, steps: list[dict[str, Any]]) -> Plan:
+    """The plan with `lossless` as the rounding found it."""
+    solved = _solved(steps)
+    rows = (replace(r, lossless=solved[r.module.path]["lossless"]) if r.grid else r for r in plan.rows)
+    return replace(plan, rows=tuple(rows))
+
+
+def write_recipe(source: Source, plan: Plan, header: dict[str, Any], folder: Path) -> None:
+    """Write the recipe that rebuilds the folder. `header` holds its `$` keys."""
+    location = source.location
+    origin = {"$model": location.repo, "$revision": location.revision} if location.repo else {}
+    (folder / RECIPE).write_text(dump_recipe(origin | header | resolved_recipe(plan)))
+
+
+def make_report(
     source: Source,
     plan: Plan,
-    folder: Path,
     steps: list[dict[str, Any]],
     header: dict[str, Any],
     excluded: dict[str, str],
     inputs: str,
 ) -> Report:
-    """Write the resolved recipe, the report and the card. `header` holds the recipe's `$` keys."""
-    solved = {path: figures for step in steps for path, figures in step["modules"].items()}
+    """The report, with no checksums yet. `excluded` says why a module could not be calibrated."""
+    solved, location = _solved(steps), source.location
     fallbacks = {path: why for path, why in excluded.items() if solved[path]["solver"] == "rtn"}
-    notes = _closing_notes(source, plan, steps, solved, fallbacks)
-    for note in notes:
-        notice(note)
-    rows = tuple(replace(r, lossless=solved[r.module.path]["lossless"]) if r.grid else r for r in plan.rows)
-    location = source.location
-    origin = {"$model": location.repo, "$revision": location.revision} if location.repo else {}
-    (folder / RECIPE).write_text(dump_recipe(origin | header | resolved_recipe(replace(plan, rows=rows))))
     facts = {
-        r.module.path: {"shape": list(r.module.shape), "role": r.module.role, "bytes": r.nbytes} for r in rows
+        r.module.path: {"shape": list(r.module.shape), "role": r.module.role, "bytes": r.nbytes}
+        for r in plan.rows
     }
-    shards = [path.name for path in folder.glob("*.safetensors")]
     report = {
         "format_version": FORMAT_VERSION,
         "source": {
             "name": location.name,
             "repo": location.repo,
             "revision": location.revision,
-            "digest": source.digest,
+            "digest": source.digest if inputs else "",
         },
         "method": header["$method"],
         "calibration": header.get("$calibration"),
@@ -111,20 +129,28 @@ def describe(
         "parameters": plan.layout.size,
         "bytes": plan.nbytes,
         "bits_per_weight": round(plan.bits_per_weight, 4),
-        "modules": {
-            r.module.path: r.grid.entry() | facts[r.module.path] | solved[r.module.path]
-            for r in rows
-            if r.grid
-        },
-        "kept": {row.module.path: facts[row.module.path] for row in rows if not row.grid},
+        "modules": {path: grid.entry() | facts[path] | solved[path] for path, grid in grids_of(plan).items()},
+        "kept": {row.module.path: facts[row.module.path] for row in plan.rows if not row.grid},
         "fallbacks": fallbacks,
-        "notes": [*plan.notes, *notes],
+        "notes": [*plan.notes, *_closing_notes(source, plan, steps, solved, fallbacks)],
         "dropped": dict.fromkeys(source.dropped, DROPPED),
-        "files": {
-            n: sha256(folder / n)
-            for n in sorted(["config.json", INDEX, RECIPE, *shards, *side_files(folder)])
-        },
+        "files": {},
     }
-    (folder / REPORT).write_text(json.dumps(report, indent=1) + "\n")
-    write_card(folder, source.folder)
     return cast(Report, report)
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    """The SHA-256 of each file of a staged folder that has no report or card yet."""
+    shards = [path.name for path in folder.glob("[!.]*.safetensors")]
+    return {
+        n: sha256(folder / n) for n in sorted(["config.json", INDEX, RECIPE, *shards, *side_files(folder)])
+    }
+
+
+def write_description(source: Source, report: Report, folder: Path, output: Path) -> None:
+    """Write the report and the card. What the user added to the card in `output` carries over."""
+    (folder / REPORT).write_text(json.dumps(report, indent=1) + "\n")
+    with suppress(MlxqError, FileNotFoundError):
+        if read_report(output)["source"]["name"] == report["source"]["name"]:
+            shutil.copyfile(output / CARD, folder / CARD)
+    write_card(folder, source.folder)

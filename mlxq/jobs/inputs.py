@@ -76,6 +76,8 @@ class CalibrationText:
     given: mx.array | None
     seeds: mx.array | None
     """Windows for the model to continue."""
+    expected: str | None = None
+    """The `sha256` that a recipe records of the tokens that it was calibrated on."""
 
     @property
     def size(self) -> int:
@@ -95,7 +97,16 @@ class CalibrationText:
                 mx.save(str(folder / "draft.npy"), continue_windows(source, self.seeds, progress))
                 (folder / "draft.npy").replace(file)
             parts.append(mx.array(mx.load(str(file))))  # type: ignore[arg-type]
-        return mx.concatenate(parts)
+        self.compare(windows := mx.concatenate(parts))
+        return windows
+
+    def compare(self, windows: mx.array) -> None:
+        if self.expected and self.expected != tokens.digest(windows):
+            notice(
+                "The calibration tokens are not those that the recipe's $calibration records, so the weights "
+                "will differ from its author's. "
+                "The text, its length, the tokenizer or the machine has changed."
+            )
 
     def record(self, windows: mx.array) -> dict[str, Any]:
         return {"text": self.kind, "tokens": windows.size, "sha256": tokens.digest(windows)}
@@ -135,4 +146,8 @@ def calibration_text(
     if own:
         seeds = tokens.to_windows(bundled, tokenizer, min(count, tokens.BUNDLED_TOKENS), length)
         seeds = seeds[mx.arange(max(1, count // seeds.shape[1])) % len(seeds)]
-    return CalibrationText("files" if files else "self" if own else "bundled", windows, seeds)
+    kind = "files" if files else "self" if own else "bundled"
+    text = CalibrationText(kind, windows, seeds, None if extra else recorded.get("sha256"))
+    if windows is not None and seeds is None:
+        text.compare(windows)
+    return text

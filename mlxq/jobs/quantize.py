@@ -1,82 +1,165 @@
 """The main job: a source and a recipe to a folder that stock mlx-lm loads."""
 
+import glob
 import hashlib
 import json
-from dataclasses import replace
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.location import side_files
+from mlxq.checkpoint.replacing import check_replaceable
 from mlxq.checkpoint.report import REPORT, Report, read_report
 from mlxq.checkpoint.shards import ShardWriter
 from mlxq.checkpoint.source import Source
 from mlxq.checkpoint.survey import dropped_notes, survey
-from mlxq.checkpoint.workspace import Workspace, check_replaceable, workspace
+from mlxq.checkpoint.workspace import Workspace, workspace
 from mlxq.errors import MlxqError, SourceError
+from mlxq.jobs import folder
 from mlxq.jobs.calibration import Calibration, prepare_calibration
-from mlxq.jobs.folder import describe, stage_side_files, versions
-from mlxq.jobs.inputs import (
-    Files,
-    Options,
-    PathLike,
-    RecipeLike,
-    choose_method,
-    open_inputs,
-    parse_memory,
-)
+from mlxq.jobs.inputs import Files, Options, PathLike, RecipeLike, choose_method, open_inputs, parse_memory
+from mlxq.jobs.longrun import long_run
 from mlxq.jobs.lossless import settle
 from mlxq.jobs.publish import check_destination, publish
+from mlxq.jobs.rehearsal import rehearse
 from mlxq.jobs.rounding import Rounder, output_entries
 from mlxq.jobs.search import find_recipe
 from mlxq.jobs.verify import checksum_findings, loading_findings
 from mlxq.progress import Progress, notice, silent
-from mlxq.recipe import Plan, make_plan, read_recipe, resolved_recipe
+from mlxq.recipe import Plan, Recipe, make_plan, read_recipe, resolved_recipe
 
 _SPARE_BYTES = 16 << 20
 """For headers, the report and the card."""
 
 
-def _finished(output: Path, inputs: str) -> Report | None:
-    """The report of `output`, if these very inputs made it and it is whole."""
-    try:
-        report = read_report(output)
-    except MlxqError:
-        return None
-    return report if report["inputs"] == inputs and not list(checksum_findings(output, report)) else None
+@dataclass(frozen=True)
+class Run:
+    """One folder to make. Its methods are the stages of `quantize`."""
+
+    source: Source
+    plan: Plan
+    header: dict[str, Any]
+    """The `$` keys of the resolved recipe."""
+    calibration: Calibration | None
+
+    @classmethod
+    def prepare(cls, source: Source, plan: Plan, rules: Recipe | None, options: Options) -> "Run":
+        """Read the calibration text and trace the model. Reads no weights."""
+        calibration = prepare_calibration(source, plan, rules, options)
+        header = {"$method": options.method} | (calibration.header if calibration else {})
+        return cls(source, plan, header, calibration)
+
+    @cached_property
+    def inputs(self) -> str:
+        """A hash of everything that decides the folder's bytes."""
+        text = self.calibration and self.calibration.fingerprint()
+        parts = [self.source.digest, resolved_recipe(self.plan), self.header, text, folder.versions()]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    @property
+    def disk(self) -> int:
+        """The most bytes that the workspace holds."""
+        side = sum((self.source.folder / name).stat().st_size for name in side_files(self.source.folder))
+        return self.plan.nbytes + side + (self.calibration.disk if self.calibration else 0) + _SPARE_BYTES
+
+    def finished(self, output: Path) -> Report | None:
+        """The report of `output`, if these very inputs made it and it is whole."""
+        try:
+            report = read_report(output)
+        except MlxqError:
+            return None
+        whole = report["inputs"] == self.inputs and not any(checksum_findings(output, report))
+        return report if whole else None
+
+    def check_first(self, space: Workspace) -> None:
+        """Try, in seconds, whatever could otherwise fail after the slow work."""
+        if self.plan.settled:
+            space.require_space(self.disk)
+        rehearse(self.source, self.plan, self.header, space.output)
+
+    def write(self, space: Workspace, progress: Progress) -> Report:
+        """Fill the staged folder, going on from what an earlier run of the same inputs left there."""
+        source, calibration, header = self.source, self.calibration, self.header
+        plan = settle(source, self.plan, progress)
+        _tell(plan.notes)
+        space.require_space(replace(self, plan=plan).disk)
+        space.claim(self.inputs)
+        folder.stage_side_files(source, plan, space.staged)
+        grids = folder.grids_of(plan)
+        writer = ShardWriter(space.staged, space.root / "journal", output_entries(source, grids))
+        if writer.steps:
+            notice(f"Going on with the unfinished run for {space.output.name}.")
+        rounder = Rounder(source, grids, writer, progress)
+        try:
+            rounder.write_data_free(calibration.paths if calibration else set())
+            if calibration:
+                header = header | calibration.write(rounder, space.root, progress)
+        except SourceError:
+            space.clear()
+            raise
+        writer.finish(plan.layout.size)
+        folder.write_recipe(source, folder.as_measured(plan, writer.steps), header, space.staged)
+        excluded = calibration.excluded if calibration else {}
+        report = folder.make_report(source, plan, writer.steps, header, excluded, self.inputs)
+        report["files"] = folder.checksums(space.staged)
+        folder.write_description(source, report, space.staged, space.output)
+        _tell(report["notes"])
+        return report
+
+    def check_result(self, space: Workspace, progress: Progress) -> None:
+        if finding := next(loading_findings(space.staged, self.source.trust_remote_code, progress), None):
+            raise MlxqError(
+                f"The result fails its checks: {finding}. If the machine was at fault, run this again: "
+                f"the work is kept in {space.root}. Otherwise try 16 bits for what is named."
+            )
 
 
-def _write(
+def _tell(notes: Iterable[str]) -> None:
+    for note in notes:
+        notice(note)
+
+
+def build(
     source: Source,
     plan: Plan,
-    header: dict[str, Any],
-    calibration: Calibration | None,
+    rules: Recipe | None,
+    options: Options,
     space: Workspace,
-    inputs: str,
+    force: bool,
     progress: Progress,
 ) -> Report:
-    side = sum((source.folder / name).stat().st_size for name in side_files(source.folder))
-    space.require_space(plan.nbytes + side + (calibration.disk if calibration else 0) + _SPARE_BYTES)
-    stage_side_files(source, plan, space.staged)
-    grids = {row.module.path: row.grid for row in plan.rows if row.grid}
-    writer = ShardWriter(space.staged, space.root / "journal", output_entries(source, grids))
-    if writer.steps:
-        notice(f"Going on with the unfinished run for {space.output.name}.")
-    rounder = Rounder(source, grids, writer, progress)
-    rounder.write_data_free(calibration.paths if calibration else set())
-    if calibration:
-        header = header | calibration.write(rounder, space.root, progress)
-    writer.finish(plan.layout.size)
-    report = describe(
-        source, plan, space.staged, writer.steps, header, calibration.excluded if calibration else {}, inputs
-    )
-    if finding := next(loading_findings(space.staged, source.trust_remote_code, progress), None):
-        raise SourceError(
-            f"The result fails its checks, so it was not kept: {finding}. Try 16 bits for what is named."
-        )
+    """Make the folder of `plan`, unless the output already is that folder."""
+    _tell([*plan.notes, *dropped_notes(source)])
+    run = Run.prepare(source, plan, rules, options)
+    if not force and (report := run.finished(space.output)):
+        notice(f"{space.output} already holds the result of this command.")
+        space.clear()
+        return report
+    check_replaceable(space.output, source.folder, force)
+    run.check_first(space)
+    report = run.write(space, progress)
+    run.check_result(space, progress)
+    check_replaceable(space.output, source.folder, force)
+    space.install()
     return report
 
 
+def check_output(output: PathLike, source: Source, force: bool) -> Path:
+    """The output's path, if a run may write there or may have written there before."""
+    path = Path(output).expanduser()
+    check_replaceable(path, source.folder, force or os.path.exists(path / REPORT))
+    if glob.escape(str(path.absolute())) != str(path.absolute()):
+        notice(
+            f"mlx-lm reads a path as a pattern, so [, * or ? in {path.absolute()} can hide the weights from "
+            "it, though not from mlxq. Move the folder, or run mlx-lm inside it and give `.` as the model."
+        )
+    return path
+
+
+@long_run()
 def quantize(
     model: PathLike | None = None,
     recipe: RecipeLike | None = None,
@@ -103,59 +186,31 @@ def quantize(
         mlxq.quantize("HuggingFaceTB/SmolLM2-135M-Instruct", "4bit", "smol-4bit")
     """
     source, rules = open_inputs(model, recipe, revision, trust_remote_code)
-    method = choose_method(method, rules)
+    options = Options(choose_method(method, rules), calibration, calibration_tokens, parse_memory(max_memory))
     if upload_repo:
         check_destination(upload_repo, source.location.repo)
-    output = Path(output).expanduser()
-    check_replaceable(output, source.folder, force=True)
-    if target_bits is not None or target_size is not None:
-        if not (output / REPORT).exists():
-            check_replaceable(output, source.folder, force)
-        found = find_recipe(
-            source, rules, target_bits, target_size, calibration, calibration_tokens, method, False, progress
-        )
-        notice(
-            f"Found a recipe of {found.plan.bits_per_weight:.3f} bits a weight, "
-            f"with a predicted KL of {found.predicted_kl:.4f}."
-        )
-        rules = replace(read_recipe(found.recipe), tuning=rules.tuning if rules else {})
-    plan = make_plan(rules, survey(source))
-    for note in [*plan.notes, *dropped_notes(source)]:
-        notice(note)
-
-    options = Options(method, calibration, calibration_tokens, parse_memory(max_memory))
-    prepared = prepare_calibration(source, plan, rules, options)
-    header = {"$method": method} | (prepared.header if prepared else {})
-    if not prepared:
-        load_tokenizer(source.folder, trust_remote_code)
-        if calibration or calibration_tokens:
-            notice("Nothing in this run is calibrated, so the calibration options are not used.")
-
+    output = check_output(output, source, force)
     with workspace(output) as space:
-        parts = [
-            source.digest,
-            resolved_recipe(plan),
-            header,
-            prepared and prepared.fingerprint(),
-            versions(),
-        ]
-        inputs = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
-        if not force and (report := _finished(output, inputs)):
-            notice(f"{output} already holds the result of this command.")
-            space.clear()
-        else:
-            check_replaceable(output, source.folder, force)
-            settled = settle(source, plan, progress)
-            for note in settled.notes[len(plan.notes) :]:
-                notice(note)
-            space.claim(inputs)
-            try:
-                report = _write(source, settled, header, prepared, space, inputs, progress)
-            except SourceError:
-                space.clear()
-                raise
-            check_replaceable(output, source.folder, force)
-            space.install()
+        if target_bits is not None or target_size is not None:
+            found = find_recipe(
+                source,
+                rules,
+                target_bits,
+                target_size,
+                calibration,
+                calibration_tokens,
+                options.method,
+                False,
+                progress,
+            )
+            notice(
+                f"Found a recipe of {found.plan.bits_per_weight:.3f} bits a weight, "
+                f"with a predicted KL of {found.predicted_kl:.4f}."
+            )
+            rules = replace(read_recipe(found.recipe), tuning=rules.tuning if rules else {})
+        report = build(source, make_plan(rules, survey(source)), rules, options, space, force, progress)
+    if (calibration or calibration_tokens) and not report["calibration"] and not (target_bits or target_size):
+        notice("Nothing in this run is calibrated, so the calibration options are not used.")
     if upload_repo:
         publish(output, upload_repo, trust_remote_code=trust_remote_code, progress=progress)
     return report

@@ -107,7 +107,7 @@ def _value_findings(folder: Path) -> Iterator[str]:
             yield f"{name} holds NaN or infinite values"
 
 
-def _changed_on_load(folder: Path, trust_remote_code: bool) -> Iterator[str]:
+def changed_on_load(folder: Path, trust_remote_code: bool) -> Iterator[str]:
     model, stored = load_stock(folder, trust_remote_code), _tensors(folder)
     loaded = model.sanitize(dict(stored)) if hasattr(model, "sanitize") else {}
     for name in [name for name in loaded if name in stored and loaded[name] is not stored[name]]:
@@ -119,7 +119,7 @@ def _changed_on_load(folder: Path, trust_remote_code: bool) -> Iterator[str]:
 
 def loading_findings(folder: Path, trust_remote_code: bool, progress: Progress) -> Iterator[str]:
     """Reload through stock mlx-lm and run one token, a block at a time."""
-    yield from _changed_on_load(folder, trust_remote_code)
+    yield from changed_on_load(folder, trust_remote_code)
     model = load_stock(folder, trust_remote_code)
     # MLX's CPU back end has no product for unquantized 16-bit experts.
     unpacked = any(is_expert_stack(module) and "scales" not in module for module in model.modules())

@@ -1,0 +1,47 @@
+"""The last steps of `quantize`, tried first on a stand-in for the output: real files, and no weights."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.cache import make_prompt_cache
+
+from mlxq.checkpoint.architecture import load_stock, load_tokenizer, summary
+from mlxq.checkpoint.shards import write_empty_shards
+from mlxq.checkpoint.source import Source
+from mlxq.errors import MlxqError
+from mlxq.jobs.folder import grids_of, make_report, stage_side_files, write_description, write_recipe
+from mlxq.jobs.rounding import output_entries
+from mlxq.jobs.verify import changed_on_load
+from mlxq.recipe import Plan
+
+
+def _reload(folder: Path, trust_remote_code: bool) -> None:
+    """Load the folder as stock mlx-lm will, and build the graph of a forward pass without computing it."""
+    load_tokenizer(folder, trust_remote_code)
+    if finding := next(changed_on_load(folder, trust_remote_code), None):
+        raise MlxqError(finding)
+    model = load_stock(folder, trust_remote_code)
+    model(mx.zeros((1, 2), mx.int32), cache=make_prompt_cache(model))
+
+
+def rehearse(source: Source, plan: Plan, header: dict[str, Any], output: Path) -> None:
+    """Stop now if the folder of `plan` would not load, or if its report or card could not be written."""
+    grids = grids_of(plan)
+    with tempfile.TemporaryDirectory(prefix="mlxq-") as name:
+        folder = Path(name)
+        stage_side_files(source, plan, folder)
+        write_empty_shards(folder, output_entries(source, grids))
+        try:
+            _reload(folder, source.trust_remote_code)
+        except Exception as error:
+            load_tokenizer(source.folder, source.trust_remote_code)  # names the source, if the fault is there
+            raise MlxqError(
+                f"{output} would fail its reload check, so it is not made: "
+                f"{summary(error).replace(name, str(output)).rstrip('.')}. "
+                "Give 16 bits to a module that this names, or upgrade mlx-lm."
+            ) from error
+        step = {"modules": {path: {"solver": "rtn", "lossless": False, "error": 0.0} for path in grids}}
+        write_recipe(source, plan, header, folder)
+        write_description(source, make_report(source, plan, [step], header, {}, ""), folder, output)
