@@ -62,7 +62,11 @@ def integers(rng, shape, bits, group, sym=False, shuffled=False):
 
 def gptq(rng, shape, bits=4, group=32, offset=1, g_idx=True, **kind):
     codes, scales, zeros, order, values = integers(rng, shape, bits, group, **kind)
-    parts = {".qweight": stream(codes, bits).T, ".qzeros": stream((zeros.T - offset) % 2**bits, bits)}
+    if bits == 3:
+        qzeros = stream((zeros.T - offset) % 8, 3)
+    else:  # GPTQModel subtracts from whole words
+        qzeros = stream(zeros.T, bits) - stream(np.full(32, offset), bits)[0]
+    parts = {".qweight": stream(codes, bits).T, ".qzeros": qzeros}
     return parts | {".scales": scales.T} | ({".g_idx": order} if g_idx else {}), values
 
 
@@ -97,11 +101,14 @@ def e4m3(codes):
     )
 
 
-def fp8(rng, shape, block, suffix=".weight_scale_inv", powers=False):
+def fp8(rng, shape, block, suffix=".weight_scale_inv", powers=False, inverse=False):
     codes = (rng.integers(0, 127, shape) + 128 * rng.integers(0, 2, shape)).astype(np.uint8)
     rows, columns = np.arange(shape[0]) // block[0], np.arange(shape[1]) // block[1]
     exponents = rng.uniform(-12, -9, (rows[-1] + 1, columns[-1] + 1))
     scales = (2 ** (exponents.round() if powers else exponents)).astype(np.float32)
+    if inverse:
+        values = e4m3(codes).astype(np.float32) / (1 / scales)[rows][:, columns]
+        return {".weight": Fp8(codes), suffix: 1 / scales}, values
     return {".weight": Fp8(codes), suffix: scales}, e4m3(codes) * scales[rows][:, columns]
 
 
@@ -112,6 +119,14 @@ def mxfp4(rng, shape, names=(".weight_packed", ".weight_scale")):
     return dict(
         zip(names, (stream(codes, 4).view(np.uint8), exponents.astype(np.uint8)), strict=True)
     ), values
+
+
+def modelopt(rng, shape):
+    codes, overall = rng.integers(0, 16, shape), np.float32(rng.uniform(1e-4, 2e-4))
+    scales = rng.integers(100, 127, (shape[0], shape[1] // 16)).astype(np.uint8)
+    parts = {".weight": stream(codes, 4).view(np.uint8), ".weight_scale": Fp8(scales)}
+    values = (E2M1[codes] * np.repeat(e4m3(scales), 16, -1)).astype(np.float32) * overall
+    return parts | {".weight_scale_2": np.array(overall)}, values
 
 
 def set_config(folder, **fields):

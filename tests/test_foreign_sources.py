@@ -94,6 +94,17 @@ CASES = {
     ),
     "mxfp4": (tensors_config("mxfp4-pack-quantized", type="float"), every(make.mxfp4), Grid(4, 32, "mxfp4")),
     "fp8 blocks": (FP8, every(make.fp8, (48, 32)), None),
+    "fp8 inverse": (
+        FP8 | {"format": "float8_e4m3fn", "weight_scale_semantics": "inverse", "scale_fmt": "ue8m0"},
+        every(make.fp8, (48, 32), powers=True, inverse=True),
+        None,
+    ),
+    "modelopt nvfp4": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, every(make.modelopt), None),
+    "modelopt fp8": (
+        {"quantization": {"quant_algo": "FP8"}, "producer": {"name": "modelopt"}},
+        every(make.fp8, (999, 999), ".weight_scale"),
+        None,
+    ),
     "fp8 powers": (
         FP8 | {"scale_fmt": "ue8m0"},
         every(make.fp8, (48, 32), powers=True),
@@ -313,6 +324,15 @@ def symmetric_gptq(tmp_path_factory):
         (tensors_config() | {"transform_config": {"u": 1}}, "transform_config"),
         (tensors_config() | {"config_groups": [1]}, "malformed"),
         (FP8 | {"fmt": "e5m2"}, "e5m2"),
+        (FP8 | {"format": "float8_e4m3fnuz"}, "e4m3fnuz"),
+        (FP8 | {"weight_scale_semantics": "logarithm"}, "weight_scale_semantics logarithm"),
+        (GPTQ | {"dynamic": {"+:.*": {"rotation": "hadamard"}}}, "`rotation`, which may change"),
+        (GPTQ | {"format": "gptq_v2", "checkpoint_format": "gptq"}, "two formats"),
+        (GPTQ | {"quant_method": "awq", "desc_act": True}, "desc_act True"),
+        (AUTO_ROUND | {"extra_config": {UP: {"data_type": "mx_fp"}}}, "data_type mx_fp"),
+        (tensors_config(weight_layout="tiled"), "weight_layout"),
+        ({"quant_method": "mxfp4", "swizzled_scales": True}, "swizzled_scales"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         (None, "qweight holds I32 codes"),
         ("gptq", "must be a JSON object"),
     ],
@@ -321,6 +341,13 @@ def test_other_variants_are_refused_by_name(symmetric_gptq, settings, message):
     make.set_config(symmetric_gptq, quantization_config=settings)
     with pytest.raises(MlxqError, match=message):
         Source(symmetric_gptq)
+
+
+def test_an_unknown_setting_is_named_and_those_of_calibration_are_not(symmetric_gptq, notices):
+    extras = {"damp_percent": 0.01, "exllama_config": {"version": 1}, "rotation": None, "flavour": "mint"}
+    make.set_config(symmetric_gptq, quantization_config=GPTQ | extras)
+    Source(symmetric_gptq)
+    assert notices().endswith("reads it without them: flavour.")
 
 
 @pytest.mark.parametrize(

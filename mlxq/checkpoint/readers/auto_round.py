@@ -2,20 +2,30 @@
 
 from mlxq.checkpoint.readers import awq, gptq
 from mlxq.checkpoint.readers.encoded import Encoded, Headers, Settings
+from mlxq.checkpoint.readers.settings import Known, check
 
 _ZERO_OFFSETS = {"auto_round": 0, "auto_round:gptqmodel": 0, "auto_round:auto_gptq": 1, "auto_round:gptq": 1}
+_KNOWN: Known = {
+    "data_type": (
+        "int",
+        "int_sym",
+        "int_asym",
+        "float",
+        "fp",
+        "fp16",
+        "bf16",
+        "float16",
+        "bfloat16",
+        "float32",
+    ),
+    "packing_format": None,
+}
 
 
 def read(settings: Settings, headers: Headers) -> dict[str, Encoded]:
     if not str(kind := settings.get("data_type", "int")).startswith("int"):
         raise headers.unsupported(f"AutoRound with data_type {kind}")
-    for key, value in settings.items():
-        if (
-            value
-            and key.endswith("_config")
-            and key.startswith(("rotation", "hadamard", "transform", "spinquant"))
-        ):
-            raise headers.unsupported(f"AutoRound with `{key}`")
+    check(settings, headers, "AutoRound", _KNOWN)
     packing = str(settings.get("packing_format") or settings.get("backend") or "auto")
     # Early versions named a kernel after the packing, and AutoRound reads `auto` as GPTQ's.
     packing = "auto_round:auto_gptq" if packing == "auto" else packing.removesuffix(":exllamav2")

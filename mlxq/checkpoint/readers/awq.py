@@ -5,7 +5,15 @@ import mlx.core as mx
 from mlxq.checkpoint.readers.encoded import FLOATS, WORDS, Encoded, Headers, Settings, Tensors
 from mlxq.checkpoint.readers.groups import group_size, is_symmetric
 from mlxq.checkpoint.readers.integers import Integers, integer_weight
+from mlxq.checkpoint.readers.settings import Known, check
 from mlxq.packing import pack, unpack
+
+_KNOWN: Known = {
+    **dict.fromkeys(("format", "checkpoint_format", "zero_point")),
+    "data_type": ("int", "float"),
+    "desc_act": (False,),
+    "pack_dtype": ("int32",),
+}
 
 
 def read(settings: Settings, headers: Headers) -> dict[str, Encoded]:
@@ -16,6 +24,7 @@ def read(settings: Settings, headers: Headers) -> dict[str, Encoded]:
         raise headers.unsupported(f"AWQ for the {backend} back end")
     if (bits := settings.get("bits", settings.get("w_bit", 4))) != 4:
         raise headers.unsupported(f"AWQ at {bits} bits")
+    check(settings, headers, "AWQ", _KNOWN)
     return weights({"group_size": settings.get("q_group_size")} | settings, headers, "AWQ")
 
 

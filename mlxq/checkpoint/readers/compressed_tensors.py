@@ -9,12 +9,20 @@ from mlxq.checkpoint.readers import fp4, fp8
 from mlxq.checkpoint.readers.encoded import FLOATS, WORDS, Encoded, Headers, Settings, Tensors, ceil_div
 from mlxq.checkpoint.readers.groups import is_shuffled
 from mlxq.checkpoint.readers.integers import Integers, codes_of, integer_weight
+from mlxq.checkpoint.readers.settings import Known, check
 from mlxq.packing import pack
 
 _FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision"),
     *("mxfp4-pack-quantized", "nvfp4-pack-quantized", "mxfp8-quantized"),
 )
+_KNOWN: Known = dict.fromkeys(("config_groups", "format", "sparsity_config", "weights"))
+_KNOWN_OF_WEIGHTS: Known = {
+    **dict.fromkeys(("num_bits", "symmetric", "strategy", "block_structure")),
+    "sub_block_structure": (),
+    "type": ("int", "float"),
+    "actorder": (False, True, "group", "dynamic", "weight", "static"),
+}
 
 
 @dataclass(frozen=True)
@@ -34,8 +42,10 @@ def read(settings: Settings, headers: Headers) -> dict[str, Encoded]:
             raise headers.unsupported(f"compressed-tensors in the {layout} format")
     if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise headers.unsupported(f"compressed-tensors in the {sparsity} format")
-    if settings.get("transform_config"):
-        raise headers.unsupported("compressed-tensors with a `transform_config`")
+    check(settings, headers, "compressed-tensors", _KNOWN)
+    for group in groups:
+        check(group, headers, "compressed-tensors", _KNOWN)
+        check(group["weights"], headers, "compressed-tensors", _KNOWN_OF_WEIGHTS)
     blocks = [g["weights"].get("block_structure") or [1, g["weights"].get("group_size")] for g in groups]
     found = {}
     for module in headers.stems(".weight_scale"):
@@ -46,7 +56,7 @@ def read(settings: Settings, headers: Headers) -> dict[str, Encoded]:
             case "F8_E4M3":
                 found[name] = fp8.weight(headers, codes, scale, blocks)
             case "U8" if f"{name}_global_scale" in headers.entries:
-                found[name] = fp4.nvfp4(headers, codes, scale, f"{name}_global_scale")
+                found[name] = fp4.nvfp4(headers, codes, scale, f"{name}_global_scale", divides=True)
             case "U8":
                 found[name] = fp4.mxfp4(headers, codes, scale)
             case _:

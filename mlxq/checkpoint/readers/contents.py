@@ -7,7 +7,7 @@ from functools import cache
 import mlx.core as mx
 
 from mlxq.checkpoint.location import Location
-from mlxq.checkpoint.readers import auto_round, awq, compressed_tensors, fp4, fp8, gptq, mlx_folder
+from mlxq.checkpoint.readers import auto_round, awq, compressed_tensors, fp4, fp8, gptq, mlx_folder, modelopt
 from mlxq.checkpoint.readers.encoded import FLOATS, Encoded, Headers, Settings
 from mlxq.checkpoint.readers.exported import Exported, find_manifest
 from mlxq.checkpoint.tensors import DTYPES, Entry, load_tensors, read_json
@@ -21,10 +21,11 @@ _READERS: dict[str, Callable[[Settings, Headers], dict[str, Encoded]]] = {
     "fp8": fp8.read,
     "gptq": gptq.read,
     "mlx": mlx_folder.read,
+    "modelopt": modelopt.read,
     "mxfp4": fp4.read,
     "mxfp8": fp8.read,
 }
-_ALIASES = {"auto_round": "auto-round", "intel/auto-round": "auto-round"}
+_ALIASES = {"auto_round": "auto-round", "intel/auto-round": "auto-round", "modelopt_fp4": "modelopt"}
 _BLOCKS = ("quantization", "quantization_config", "compression_config")
 _SETTINGS_FILES = {
     "quantize_config.json": "gptq",
@@ -35,6 +36,7 @@ _SETTINGS_FILES = {
 _ACTIVATION_PARTS = (
     *(".input_scale", ".input_global_scale", ".input_zero_point", ".output_scale", ".output_zero_point"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point", "activation_scale"),
+    *(".k_bias", ".v_bias"),
 )
 """They quantize activations and the KV cache, which MLX runs in floating point."""
 _CODES = (".qweight", ".weight_packed", ".weight_scale", "_scale_inv")
@@ -60,7 +62,8 @@ def _settings(location: Location, config: Settings) -> Settings | None:
         if block and not isinstance(block, dict):
             raise MlxqError(f"{location.folder / 'config.json'}: {key} must be a JSON object. Fix it.")
         if block:
-            fallback = "bitsandbytes" if "load_in_4bit" in block else "mlx"
+            marks = {"load_in_4bit": "bitsandbytes", "quant_algo": "modelopt", "producer": "modelopt"}
+            fallback = next((method for mark, method in marks.items() if mark in block), "mlx")
             method = "mlx" if key == "quantization" else str(block.get("quant_method", fallback)).lower()
             return block | {"quant_method": _ALIASES.get(method, method)}
     for name, method in _SETTINGS_FILES.items():

@@ -3,6 +3,7 @@
 import mlx.core as mx
 
 from mlxq.checkpoint.readers.encoded import FLOATS, Encoded, Headers, Settings, Tensors
+from mlxq.checkpoint.readers.settings import check
 from mlxq.grid import Grid
 from mlxq.packing import Packed
 
@@ -12,6 +13,7 @@ NVFP4 = Grid(4, 16, "nvfp4")
 
 def read(settings: Settings, headers: Headers) -> dict[str, Encoded]:
     """gpt-oss: `X_blocks` [..., N, G, 16] and `X_scales` [..., N, G] are the weight of X."""
+    check(settings, headers, "MXFP4", {})
     stems = headers.stems("_blocks")
     return {f"{stem}.weight": mxfp4(headers, f"{stem}_blocks", f"{stem}_scales") for stem in stems}
 
@@ -39,14 +41,15 @@ def mxfp4(headers: Headers, codes: str, scales: str) -> Encoded:
     return Encoded("MXFP4", shape, (codes, scales), decode, MXFP4, packed)
 
 
-def nvfp4(headers: Headers, codes: str, scales: str, divisor: str) -> Encoded:
-    """It has no grid, since MLX's linear layers have nowhere to keep `divisor`."""
-    if headers.need(divisor, FLOATS) not in ((), (1,)):
-        raise headers.damaged(divisor, "is not a single number")
+def nvfp4(headers: Headers, codes: str, scales: str, overall: str, divides: bool) -> Encoded:
+    """`overall` is the tensor's own scale. It has no grid, since MLX's linear layers cannot keep that."""
+    if headers.need(overall, FLOATS) not in ((), (1,)):
+        raise headers.damaged(overall, "is not a single number")
 
     def decode(tensors: Tensors) -> mx.array:
-        return _packed(NVFP4, tensors[codes], tensors[scales]).decode() / tensors[divisor].astype(mx.float32)
+        values = _packed(NVFP4, tensors[codes], tensors[scales]).decode()
+        scale = tensors[overall].astype(mx.float32)
+        return values / scale if divides else values * scale
 
-    return Encoded(
-        "NVFP4", _shape(headers, codes, scales, ("F8_E4M3",), 16), (codes, scales, divisor), decode
-    )
+    shape = _shape(headers, codes, scales, ("F8_E4M3",), 16)
+    return Encoded("NVFP4", shape, (codes, scales, overall), decode)

@@ -3,24 +3,37 @@
 import mlx.core as mx
 
 from mlxq.checkpoint.readers.encoded import FLOATS, Encoded, Headers, Settings, Tensors, ceil_div, spread
+from mlxq.checkpoint.readers.groups import module_setting
+from mlxq.checkpoint.readers.settings import Known, check
 from mlxq.grid import Grid
 from mlxq.packing import Packed
 
 MXFP8 = Grid(8, 32, "mxfp8")
 _EXPONENTS = ("F8_E8M0", "U8")
+_KNOWN: Known = {
+    **dict.fromkeys(("fmt", "format"), ("e4m3", "e4m3fn", "float8_e4m3", "float8_e4m3fn", "fp8")),
+    **dict.fromkeys(("weight_block_size", "desc_act", "pack_dtype")),
+    "checkpoint_format": ("fp8", "float8_e4m3fn"),
+    "scale_fmt": ("float", "ue8m0"),
+    "weight_scale_method": ("tensor", "row", "block"),
+    "weight_scale_semantics": ("inverse",),
+    "expert_dtype": ("fp8",),
+}
 
 
 def read(settings: Settings, headers: Headers) -> dict[str, Encoded]:
-    if (kind := settings.get("fmt", "e4m3")) != "e4m3":
-        raise headers.unsupported(f"FP8 in the {kind} format")
-    block = settings.get("weight_block_size") or ([1, 32] if settings["quant_method"] == "mxfp8" else None)
+    check(settings, headers, "FP8", _KNOWN)
+    default = [1, 32] if settings["quant_method"] == "mxfp8" else None
     powers = settings.get("scale_fmt") == "ue8m0"
+    # Both kinds of checkpoint call their scales `weight_scale_inv`, and only GPTQModel's are inverses.
+    divides = bool(settings.get("weight_scale_semantics") or settings.get("weight_scale_method"))
+    blocks = [block or default for block in module_setting(settings, "", "weight_block_size")]
     found = {}
     for name, entry in headers.entries.items():
         if entry.dtype == "F8_E4M3":
             names = (f"{name}_scale_inv", f"{name}_scale", f"{name.removesuffix('.weight')}.scale")
             scale = next((n for n in names if n in headers.entries), names[0])
-            found[name] = weight(headers, name, scale, [block], powers)
+            found[name] = weight(headers, name, scale, blocks, powers, divides)
     return found
 
 
@@ -37,8 +50,13 @@ def _block(headers: Headers, name: str, counts: tuple[int, ...], stated: list[ob
     raise headers.damaged(name, f"has {list(counts)} scales, which no block size of the config gives")
 
 
-def weight(headers: Headers, name: str, scale: str, blocks: list[object], powers: bool = False) -> Encoded:
-    """`blocks` are the config's block sizes. `powers` promises scales that are powers of two."""
+def weight(
+    headers: Headers, name: str, scale: str, blocks: list[object], powers: bool = False, divides: bool = False
+) -> Encoded:
+    """`blocks` are the config's block sizes. `powers` promises scales that are powers of two.
+
+    With `divides`, a weight is its code over its scale.
+    """
     shape = headers.need(name, ("F8_E4M3",))
     stored = headers.need(scale, FLOATS + _EXPONENTS)
     if stored in ((), (1,)):
@@ -57,7 +75,8 @@ def weight(headers: Headers, name: str, scale: str, blocks: list[object], powers
         return spread(scales, high, rows, -2)
 
     def decode(tensors: Tensors) -> mx.array:
-        return mx.from_fp8(tensors[name], mx.float32) * spread(row_scales(tensors), wide, columns)
+        codes, scales = mx.from_fp8(tensors[name], mx.float32), spread(row_scales(tensors), wide, columns)
+        return codes / scales if divides else codes * scales
 
     def packed(tensors: Tensors, dtype: mx.Dtype) -> Packed:
         scales = (row_scales(tensors).view(mx.uint32) >> 23).astype(mx.uint8)
@@ -66,6 +85,6 @@ def weight(headers: Headers, name: str, scale: str, blocks: list[object], powers
     label = "FP8 " + (
         f"in {high}x{wide} blocks" if [high, wide] in blocks else "per row" if high == 1 else "per tensor"
     )
-    if (exponents or powers) and wide % 32 == 0 and columns % 32 == 0:
+    if (exponents or powers) and not divides and wide % 32 == 0 and columns % 32 == 0:
         return Encoded(label, shape, (name, scale), decode, MXFP8, packed)
     return Encoded(label, shape, (name, scale), decode)

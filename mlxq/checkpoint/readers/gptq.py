@@ -5,9 +5,15 @@ import mlx.core as mx
 from mlxq.checkpoint.readers.encoded import FLOATS, WORDS, Encoded, Headers, Settings, Tensors
 from mlxq.checkpoint.readers.groups import group_size, is_shuffled, is_symmetric
 from mlxq.checkpoint.readers.integers import Integers, codes_of, integer_weight
+from mlxq.checkpoint.readers.settings import Known, check
 
 _ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
 """How far below its value each checkpoint format stores a zero point."""
+_KNOWN: Known = {
+    **dict.fromkeys(("format", "checkpoint_format", "desc_act", "zero_point")),
+    "pack_dtype": ("int32",),
+    "data_type": ("int", "float"),
+}
 
 
 def read(settings: Settings, headers: Headers) -> dict[str, Encoded]:
@@ -16,9 +22,9 @@ def read(settings: Settings, headers: Headers) -> dict[str, Encoded]:
         layout = "marlin"
     if layout not in _ZERO_OFFSETS:
         raise headers.unsupported(f"GPTQ in the {layout} format")
-    for extra in ("adapter", "rotation"):
-        if settings.get(extra):
-            raise headers.unsupported(f"GPTQ with `{extra}`")
+    if str(settings.get("format") or layout).lower() != layout:
+        raise headers.damaged("config.json", f"gives two formats, {layout} and {settings['format']}")
+    check(settings, headers, "GPTQ", _KNOWN)
     return weights(settings, headers, "GPTQ", _ZERO_OFFSETS[layout])
 
 
@@ -35,12 +41,18 @@ def _weight(settings: Settings, headers: Headers, family: str, offset: int, modu
     bits, spare = divmod(zero_words * 32, outputs)
     if spare or not 2 <= bits <= 8 or words * 32 % bits or headers.need(scales, FLOATS) != (groups, outputs):
         raise headers.damaged(module, "has qweight, qzeros and scales whose shapes are not GPTQ's")
+    if bits in (5, 6, 7) and "meta" in settings:
+        raise headers.unsupported(f"GPTQModel's planar packing of {bits} bits")
     width = words * 32 // bits
     group = group_size(settings, headers, module, width, groups)
     symmetric = is_symmetric(settings, module)
 
     def zeros_of(stored: mx.array) -> mx.array:
-        return (codes_of(stored.view(mx.uint32), bits, outputs) + offset) & (2**bits - 1)
+        words = stored.view(mx.uint32)
+        if 32 % bits:
+            return (codes_of(words, bits, outputs) + offset) & (2**bits - 1)
+        # GPTQModel takes the offset from whole words, so a zero of 0 borrows from its neighbour.
+        return codes_of(words + mx.array(offset * (2**32 - 1) // (2**bits - 1), mx.uint32), bits, outputs)
 
     def integers(tensors: Tensors) -> Integers:
         return Integers(tensors[qweight].view(mx.uint32).T, tensors[scales].T, zeros_of(tensors[qzeros]).T)

@@ -1,0 +1,66 @@
+"""Account for every key of a quantization block, since one that a reader ignores may change its weights."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from mlxq.checkpoint.readers.encoded import Headers, Settings
+from mlxq.progress import notice
+
+Known = Mapping[str, Collection[object] | None]
+"""The keys that a reader understands, each with the values that it reads, or None for any."""
+
+_HARMLESS = re.compile(
+    "|".join(
+        (
+            # Who wrote it, and which kernel to run it with.
+            r"(quant_)?method|.*version|meta|provider|producer|model_.*|name_or_path|tokenizer|device.*",
+            r"(vllm_)?backend|(use|disable)_(exllama.*|cuda.*)|exllama.*|.*fuse.*|dequantize|max_input_length",
+            # Which modules it covers, and at what width: the tensors show both.
+            r"(w_)?bits|(q_)?group_size|sym|lm_head|dynamic|extra_config|targets|ignore.*|exclude.*|.*modules?.*",
+            r".*block_name.*|quant_block_list|quantization_status|global_compression_ratio",
+            # Activations and the KV cache, which MLX runs in floating point.
+            r"(act|activations?|input|output|kv|static_kv|static_attention)(_.*)?",
+            # How the codes were chosen.
+            r"damp.*|true_sequential|static_groups|mse|dataset|.*samples|seqlen|batch_size|iters|(minmax_)?lr",
+            r"amp|seed|.*_steps|.*_tuning|enable_(quanted_input|torch_compile|alg_ext|adam)|low_[cg]pu.*",
+            r"disable_opt_rtn|observer.*|pad_token_id|cache_block_outputs|(scale|zp)_dtype|train_bs|momentum",
+        )
+    )
+)
+_ABOUT_WEIGHTS = re.compile(
+    r"weight|scal|zero|offset|bias|pack|format|fmt|layout|order|permut|shuffl|swizzl|interleav|transpos"
+    r"|rotat|hadamard|transform|spinquant|quarot|smooth|spars|lora|adapter|codebook|lut|outlier|semantic"
+)
+_OFF = (None, False, "", [], {})
+
+
+def _sections(settings: Settings) -> Iterator[Mapping[str, Any]]:
+    """The block, and each module's overrides."""
+    yield settings
+    for key in ("dynamic", "extra_config", "quantized_layers"):
+        if isinstance(table := settings.get(key), dict):
+            yield from (entry for entry in table.values() if isinstance(entry, dict))
+
+
+def check(settings: Settings, headers: Headers, family: str, known: Known) -> None:
+    """Refuse a value that the reader does not read, and an unknown key whose name speaks of the weights.
+
+    Any other unknown key gets a notice.
+    """
+    unknown = set()
+    for key, value in (item for section in _sections(settings) for item in section.items()):
+        if key in known:
+            allowed = known[key]
+            plain = value.lower() if isinstance(value, str) else value
+            if value is not None and allowed is not None and plain not in allowed:
+                raise headers.unsupported(f"{family} with the {key} {value}")
+        elif value not in _OFF and not _HARMLESS.fullmatch(key):
+            if _ABOUT_WEIGHTS.search(key):
+                raise headers.unsupported(f"{family} with `{key}`, which may change what its weights mean")
+            unknown.add(key)
+    if unknown:
+        notice(
+            f"mlxq does not know these settings of the {family} checkpoint, and reads it without them: "
+            f"{', '.join(sorted(unknown))}."
+        )
