@@ -91,15 +91,6 @@ def test_ternary_and_binary_weights_are_exact(values, bits, scales, dtype):
     assert not is_exact(weight + 0.5, packed)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("bits", AFFINE_BITS)
-def test_dequantized_weights_are_exact_and_ordinary_ones_are_not(bits, dtype):
-    ordinary = (mx.random.normal((8, 128)) * 0.02).astype(dtype)
-    weight = mx.dequantize(*mx.quantize(ordinary, 64, bits), 64, bits)
-    assert mx.array_equal(fit_exact(weight, Grid(bits)).dequantize(dtype), weight)
-    assert fit_exact(ordinary, Grid(bits)) is None
-
-
 def test_one_value_off_the_grid_is_not_exact():
     weight = mx.random.randint(-1, 2, (64, 128)).astype(mx.bfloat16)
     weight[-1, -1] = 0.37

@@ -5,20 +5,22 @@ from dataclasses import replace
 
 import mlx.core as mx
 
+from mlxq.checkpoint.proof import is_lossless
 from mlxq.checkpoint.source import Source
 from mlxq.errors import MlxqError, SourceError
 from mlxq.grid import AFFINE_BITS, AFFINE_GROUPS, Grid
 from mlxq.packing import Packed
 from mlxq.progress import Progress
 from mlxq.recipe import Plan, Row, name_paths
-from mlxq.solvers.exact import fit_exact, is_exact
+from mlxq.solvers.exact import fit_exact
 from mlxq.solvers.plain import is_finite
 
 
 def read_weight(name: str, array: mx.array) -> mx.array:
     """Evaluate a source tensor, and refuse one that is not finite."""
     mx.eval(array)
-    if not is_finite(array):
+    # A single number may be a bound for clipping, which is rightly infinite.
+    if not is_finite(array) and (array.ndim or mx.isnan(array)):
         raise SourceError(
             f"{name} holds NaN or infinite values. The source is damaged: get it again, or fix it."
         )
@@ -27,7 +29,9 @@ def read_weight(name: str, array: mx.array) -> mx.array:
 
 def _is_possible(source: Source, path: str, weight: mx.array, grid: Grid) -> bool:
     stored: Packed | None = source.stored(path, grid)
-    return (stored is not None and is_exact(weight, stored)) or fit_exact(weight, grid) is not None
+    return (stored is not None and is_lossless(source, path, weight, stored)) or fit_exact(
+        weight, grid
+    ) is not None
 
 
 def _grids(row: Row, any_bits: bool, any_group: bool) -> Iterator[Grid]:

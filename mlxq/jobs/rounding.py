@@ -12,6 +12,7 @@ from mlxq.calibration.calibrate import calibrate
 from mlxq.calibration.gradients import measure_sensitivities
 from mlxq.calibration.schedule import Schedule
 from mlxq.calibration.tuning import GRADIENT_TOKENS, Tuning
+from mlxq.checkpoint.proof import is_lossless
 from mlxq.checkpoint.shards import ShardWriter
 from mlxq.checkpoint.source import Source
 from mlxq.checkpoint.survey import quantize_modules
@@ -21,7 +22,7 @@ from mlxq.grid import Grid
 from mlxq.jobs.lossless import read_weight
 from mlxq.packing import Packed, take_packed
 from mlxq.progress import Progress
-from mlxq.solvers.exact import fit_exact, is_exact
+from mlxq.solvers.exact import is_exact, recover_grid
 from mlxq.solvers.plain import is_finite, overflows, relative_error, round_plain
 
 
@@ -58,12 +59,14 @@ class Rounder:
 
     def _without_data(self, path: str, weight: mx.array, later: bool) -> dict[str, Any] | None:
         grid, stored = self.grids[path], self.source.stored(path, self.grids[path])
-        if stored is not None and is_exact(weight, stored):
+        if stored is not None and is_lossless(self.source, path, weight, stored):
             return self._write(path, stored, "carried", 0.0, lossless=True)
-        if (exact := fit_exact(weight, grid)) is not None:
+        if (exact := recover_grid(weight, grid)) is not None and is_exact(weight, exact):
             return self._write(path, exact, "exact", 0.0, lossless=True)
         if stored is not None:
             return self._write(path, stored, "carried", relative_error(weight, stored))
+        if exact is not None:
+            return self._write(path, exact, "exact", relative_error(weight, exact))
         if later:
             if weight.dtype == mx.float16 and not is_finite(weight * 2):
                 plain, _ = round_plain(weight, grid)

@@ -11,6 +11,7 @@ import mlx.core as mx
 from mlxq.calibration.walk import streamed_logits, trace
 from mlxq.checkpoint.architecture import blocks_of, load_stock, load_tokenizer, summary
 from mlxq.checkpoint.config import is_entry, portability_findings
+from mlxq.checkpoint.proof import is_lossless
 from mlxq.checkpoint.report import RECIPE, REPORT, Report, read_report
 from mlxq.checkpoint.source import Source, sha256
 from mlxq.checkpoint.survey import is_expert_stack
@@ -29,7 +30,6 @@ from mlxq.grid import Grid
 from mlxq.jobs.inputs import PathLike
 from mlxq.packing import Packed, take_packed
 from mlxq.progress import Progress, notice, silent
-from mlxq.solvers.exact import is_exact
 from mlxq.solvers.plain import is_finite, overflows, relative_error
 from mlxq.wording import command
 
@@ -143,14 +143,18 @@ def _tokenizer_findings(folder: Path, trust_remote_code: bool) -> Iterator[str]:
     yield from ()
 
 
-def _claim_finding(weight: mx.array, packed: Packed, claim: dict) -> str | None:
+def _claim_finding(source: Source, path: str, weight: mx.array, packed: Packed, claim: dict) -> str | None:
     if (
         packed.scales.shape[:-1] != weight.shape[:-1]
         or packed.scales.shape[-1] * packed.grid.group_size != weight.shape[-1]
     ):
         return "does not have the source's shape"
     if claim.get("lossless"):
-        return None if is_exact(weight, packed) else "is marked lossless, but differs from the source"
+        return (
+            None
+            if is_lossless(source, path, weight, packed)
+            else "is marked lossless, but differs from the source"
+        )
     if "error" in claim and (error := relative_error(weight, packed)) > 1.05 * claim["error"] + 1e-9:
         return f"is further from the source ({error:.3g}) than reported ({claim['error']:.3g})"
     return None
@@ -172,7 +176,7 @@ def _source_findings(
             packed = take_packed(tensors, path, grids[path])
             mx.eval(packed.arrays())
             claim = dict(report["modules"].get(path, {})) if report else {}
-            if finding := _claim_finding(weight, packed, claim):
+            if finding := _claim_finding(source, path, weight, packed, claim):
                 yield f"{path} {finding}"
         else:
             mx.eval(stored := tensors.pop(name))

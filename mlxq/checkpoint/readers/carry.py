@@ -137,6 +137,11 @@ class Carrier:
         return self._trace({name for kind in kinds.values() for name in self._trace(kind)})
 
     def packed(self, name: str, grid: Grid) -> Packed | None:
+        """Lazy, and on the CPU: Metal's watchdog stops GPU work that waits for a read."""
+        with mx.stream(mx.cpu):
+            return self._packed(name, grid)
+
+    def _packed(self, name: str, grid: Grid) -> Packed | None:
         route = self._routes.get(name)
         if not route or not holds(grid, route.grid):
             return None
