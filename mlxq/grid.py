@@ -15,12 +15,15 @@ class Grid:
     """An MLX quantization format. In affine mode `w = scale * code + bias`, per group of a row.
 
     `symmetric` ties the bias to `-2 ** (bits - 1) * scale`. It constrains the solver, not the format.
+    `integer_zero` is GPTQ's grid: a float16 scale, and a bias of `-zero * scale` for a whole zero point.
+    Such a bias does not fit 16 bits, so both are held in float32.
     """
 
     bits: int
     group_size: int = 64
     mode: str = "affine"
     symmetric: bool = False
+    integer_zero: bool = False
 
     @property
     def top(self) -> int:

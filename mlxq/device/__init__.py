@@ -4,9 +4,16 @@ import os
 
 # Hessians need true float32 products. MLX reads this once, at its first product.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
+# Experts give graphs of ever new shapes, which MLX's CUDA back end would otherwise take for a fault.
+os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
 
 import mlx.core as mx
 
 
 def on_cpu() -> bool:
     return mx.default_device() == mx.cpu
+
+
+def stand_ins() -> bool:
+    """Whether code that is tuned for the CPU is in use. `MLXQ_KERNELS=stock` makes a CPU run a GPU's code."""
+    return on_cpu() and os.environ.get("MLXQ_KERNELS") != "stock"
