@@ -153,3 +153,40 @@ def test_chat_command(folder, monkeypatch):
     monkeypatch.setattr(run, "_write", interrupt)
     result = invoke("chat", folder, stdin="one\ntwo\n")
     assert (result.exit_code, result.stderr.count("Stopped.")) == (0, 2)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+def test_a_draft_model_changes_no_token(folder, tmp_path, architecture):
+    """gemma3_text's window of 8 tokens fills, after which its own cache could not give up a rejected one."""
+    model = make_mixed(tmp_path, architecture, dtype=mx.float32, num_hidden_layers=4)
+    conversation = mlxq.chat(model, draft_model=folder, num_draft_tokens=2, max_tokens=8)
+    for message in ("one " * 10, "two"):
+        reply = conversation.say(message)
+        assert reply.tokens == stock(model, transcript(conversation), 8)
+    assert reply.prompt_tokens < 40
+
+
+def test_good_drafts_are_taken_and_a_recurrent_model_is_refused(folder, tmp_path):
+    result = invoke("generate", folder, "-p", "hi", "-m", 8, "--draft-model", folder, "--num-draft-tokens", 3)
+    assert result.stdout == mlxq.generate(folder, "hi", max_tokens=8).text + "\n"
+    assert "8 tokens (6 drafted)" in result.stderr
+    with pytest.raises(mlxq.MlxqError, match=r"recurrent.*`draft_model`"):
+        mlxq.generate(make_mixed(tmp_path, "qwen3_next"), "hi", draft_model=folder)
+
+
+def test_an_adapter_gives_the_tokens_of_the_merged_weights(tmp_path):
+    base, adapter = make_mixed(tmp_path / "base", formats=[None], dtype=mx.float32), tmp_path / "adapter"
+    a, b = mx.random.normal((64, 2), key=mx.random.key(0)), mx.random.normal((2, 64), key=mx.random.key(1))
+    path, weights = "model.layers.1.self_attn.o_proj", mx.load(str(base / "model.safetensors"))
+    weights[f"{path}.weight"] += 0.5 * (a @ b).T
+    merged = shutil.copytree(base, tmp_path / "merged")
+    mx.save_safetensors(str(merged / "model.safetensors"), weights)
+    adapter.mkdir()
+    lora = {"rank": 2, "scale": 0.5, "dropout": 0.5, "keys": ["self_attn.o_proj"]}
+    config = json.dumps({"num_layers": 1, "lora_parameters": lora})
+    (adapter / "adapter_config.json").write_text(config, "utf-8-sig")
+    mx.save_safetensors(str(adapter / "adapters.safetensors"), {f"{path}.lora_a": a, f"{path}.lora_b": b})
+    reply = mlxq.generate(base, "hi", adapter_path=adapter, ignore_chat_template=True, max_tokens=12)
+    assert reply.tokens == stock(merged, "hi") != stock(base, "hi")
+    with pytest.raises(mlxq.MlxqError, match="does not fit other"):
+        mlxq.generate(make_mixed(tmp_path / "other", hidden_size=32), "hi", adapter_path=adapter)

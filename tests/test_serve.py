@@ -1,17 +1,27 @@
 """`mlxq serve`, through the openai client."""
 
+import runpy
 import signal
 import socket
 import subprocess
 import sys
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
+from pathlib import Path
+from unittest.mock import patch
 
 import mlx.core as mx
 import openai
 import pytest
 from mixed_models import make_mixed
+from mlx_lm.generate import BatchGenerator
 
 import mlxq
 
+CHECK = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "check_server.py"))
+ask, CHAT, TEXT = CHECK["ask"], CHECK["CHAT"], CHECK["TEXT"]
 QUESTION = [{"role": "user", "content": "hi"}]
 KV_CACHE = {"kv_bits": 2, "kv_group_size": 32, "quantized_kv_start": 0}
 
@@ -21,11 +31,31 @@ def folder(tmp_path_factory):
     return make_mixed(tmp_path_factory.mktemp("models") / "tiny", "qwen3_moe", dtype=mx.float32)
 
 
-@pytest.mark.parametrize("settings", [{}, KV_CACHE], ids=["batched", "quantized-kv"])
-def test_whole_and_streamed_answers(folder, settings):
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+@contextmanager
+def serving(model, **settings):
+    """The URL of `mlxq.serve`, run in a thread."""
+    url, done = Future(), threading.Event()
+
+    def interrupt_when_done(server):
+        if done.is_set():
+            raise KeyboardInterrupt
+
+    with (
+        patch.object(ThreadingHTTPServer, "service_actions", interrupt_when_done),
+        ThreadPoolExecutor(1) as pool,
+    ):
+        server = pool.submit(mlxq.serve, model, port=0, on_ready=url.set_result, **settings)
+        server.add_done_callback(lambda _: url.done() or url.set_exception(server.exception()))
+        try:
+            yield url.result()
+        finally:
+            done.set()
+
+
+def test_whole_and_streamed_answers(folder):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in KV_CACHE.items()]
     command = [sys.executable, "-m", "mlxq", "serve", folder, "--port", "0", *flags]
-    expected = mlxq.generate(folder, "hi", max_tokens=10, **settings).text
+    expected = mlxq.generate(folder, "hi", max_tokens=10, **KV_CACHE).text
     with subprocess.Popen(
         command,
         stdout=subprocess.PIPE,
@@ -55,3 +85,46 @@ def test_a_taken_port_and_a_bad_model_stop_the_server(folder, tmp_path):
         mlxq.serve(folder, port=taken.getsockname()[1])
     with pytest.raises(mlxq.MlxqError, match=r"config\.json"):
         mlxq.serve(tmp_path, port=0)
+
+
+def test_many_clients_get_what_they_get_alone_among_malformed_requests(folder):
+    with serving(folder) as url:
+        assert [r for r in CHECK["MALFORMED"] if not 400 <= ask(url, r)[0] < 500] == []
+        assert CHECK["faults"](url, clients=16, count=80, distinct=14) == []
+        expected = mlxq.generate(folder, "hi", max_tokens=10).text
+        assert ask(url, (CHAT, {"messages": QUESTION, "max_tokens": 10})) == (200, expected)
+
+
+def test_limits_and_odd_but_valid_requests(folder):
+    with serving(folder, context=20, max_tokens=-1) as url:
+        reply = mlxq.generate(folder, "hi", ignore_chat_template=True, max_tokens=18).text
+        assert ask(url, (TEXT, {"prompt": ["hi"], "temperature": None})) == (200, reply)
+        # The second prompt is, token for token, what the first leaves in the prompt cache.
+        forced = {"logit_bias": {"64": float("inf")}, "max_tokens": 2}
+        assert [ask(url, (TEXT, forced | {"prompt": p})) for p in ("x", "xaa")] == [(200, "aa")] * 2
+        for prompt, status, message in (
+            ("", 400, "empty"),
+            ("a" * 20, 400, "20 tokens"),
+            ("a" * 2**23, 413, "limit"),
+        ):
+            answer = ask(url, (TEXT, {"prompt": prompt}))
+            assert answer[0] == status and message in answer[1]
+
+
+def test_the_server_goes_on_after_generation_fails(folder):
+    request = {"prompt": "hi", "max_tokens": 3}
+    with serving(folder) as url:
+        before = ask(url, (TEXT, request))
+        with patch.object(BatchGenerator, "next", side_effect=RuntimeError("out of memory")):
+            assert ask(url, (TEXT, request)) == (500, "Generation failed: out of memory")
+            assert ask(url, (TEXT, request | {"stream": True})) == (200, "Generation failed: out of memory")
+        assert ask(url, (TEXT, request)) == before and before[0] == 200
+
+
+def test_a_draft_model_changes_no_reply_of_a_conversation(folder, tmp_path):
+    draft, prompt = make_mixed(tmp_path, dtype=mx.float32), "hi"
+    with serving(folder, draft_model=draft, max_tokens=6) as url:
+        for _ in range(3):
+            expected = mlxq.generate(folder, prompt, ignore_chat_template=True, max_tokens=6).text
+            assert ask(url, (TEXT, {"prompt": prompt, "draft_model": str(draft)})) == (200, expected)
+            prompt += expected + "?"

@@ -99,7 +99,7 @@ class TwoRanks:
 @pytest.mark.parametrize(
     ("architecture", "settings", "pipeline", "message"),
     [
-        ("gpt2", {}, False, "no tensor split for its architecture, and mlx-lm has no pipeline"),
+        ("gpt2", {}, False, "any number of ranks.*without mlx.launch"),
         ("llama", {}, True, "no pipeline for its architecture. Leave out pipeline=True"),
         (
             "llama",

@@ -35,6 +35,9 @@ _SETTINGS = {
     "quantized_kv_start": (int, "Quantize the KV cache once it holds this many tokens."),
     "max_kv_size": (int, "Keep only this many tokens in the KV cache."),
     "prefill_step_size": (int, "Prompt tokens to read at a time."),
+    "adapter_path": (str, "The folder of a LoRA, DoRA or full fine-tune to apply."),
+    "draft_model": (str, "A small model of the same family, for speculative decoding."),
+    "num_draft_tokens": (int, "Tokens that the draft model proposes at a time."),
 }
 
 
@@ -110,9 +113,10 @@ def _prompt(given: str | None) -> str:
 
 def _figures(reply: "Reply") -> str:
     cut = ", stopped by --max-tokens" if reply.finish_reason == "length" else ""
+    drafted = f" ({reply.drafted_tokens} drafted)" if reply.drafted_tokens else ""
     return (
         f"Prompt: {reply.prompt_tokens} tokens, {reply.prompt_tokens_per_second:.1f} tokens/s. "
-        f"Reply: {len(reply.tokens)} tokens, {reply.tokens_per_second:.1f} tokens/s{cut}. "
+        f"Reply: {len(reply.tokens)} tokens{drafted}, {reply.tokens_per_second:.1f} tokens/s{cut}. "
         f"Peak memory: {reply.peak_memory / 1e9:.2f} GB."
     )
 
@@ -180,6 +184,12 @@ def chat_command(model: str, **settings: Any) -> None:
 )
 @click.option("--port", type=click.IntRange(0, 65535), default=8080, help="The port; 0 takes any free one.")
 @click.option("--allowed-origins", default="", metavar="A,B", help="Web pages that may read replies (CORS).")
+@click.option(
+    "--context",
+    type=int,
+    metavar="N",
+    help="The most tokens of a prompt and its reply. Default: the model's.",
+)
 @_running(512, without=("seed", "repetition_penalty", "max_kv_size"))
 def serve_command(model: str, allowed_origins: str, **settings: Any) -> None:
     """Serve MODEL (default: mlx_model) through mlx-lm's OpenAI-style API, until Ctrl-C."""

@@ -97,9 +97,30 @@ def digest(windows: mx.array) -> str:
     return hashlib.sha256(np.asarray(windows, "<i4").tobytes()).hexdigest()
 
 
+def context_length(config: dict[str, Any]) -> int | None:
+    """The most tokens that the model can attend to, if its config says."""
+    config = config.get("text_config") or config
+    keys = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length")
+    stated = next((config[key] for key in keys if type(config.get(key)) is int and config[key] > 0), None)
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if stated and rope.get("rope_type", rope.get("type")) == "yarn":  # often added with no other change
+        return max(stated, int(rope.get("factor", 1) * rope.get("original_max_position_embeddings", stated)))
+    return stated
+
+
 def window_length(config: dict[str, Any]) -> int:
     config = config.get("text_config") or config
     return min(WINDOW, config.get("max_position_embeddings") or config.get("n_positions") or WINDOW)
+
+
+def token_ids(files: Sequence[list[Document]], tokenizer: Any, tokens: int) -> list[int]:
+    """Documents drawn evenly from `files`, until they reach `tokens` tokens or run out."""
+    ids: list[int] = []
+    for document in _interleaved(files):
+        if len(ids) >= tokens:
+            break
+        ids += tokenizer.encode(render(document, tokenizer).rstrip("\n") + "\n\n", add_special_tokens=False)
+    return ids
 
 
 def to_windows(files: Sequence[list[Document]], tokenizer: Any, tokens: int, length: int) -> mx.array:
@@ -109,11 +130,7 @@ def to_windows(files: Sequence[list[Document]], tokenizer: Any, tokens: int, len
             f"{argument('calibration_tokens')} is {tokens}. Give at least {MIN_TOKENS}; thousands work best."
         )
     opening = [t for t in tokenizer.encode("a")[:1] if t == tokenizer.bos_token_id]
-    ids: list[int] = []
-    for document in _interleaved(files):
-        if len(ids) >= tokens:
-            break
-        ids += tokenizer.encode(render(document, tokenizer).rstrip("\n") + "\n\n", add_special_tokens=False)
+    ids = token_ids(files, tokenizer, tokens)
     if len(ids) < MIN_TOKENS:
         raise MlxqError(f"The calibration text has {len(ids)} tokens. Give at least {MIN_TOKENS}.")
     if len(ids) < tokens:

@@ -12,7 +12,7 @@ from mlxq.runtime.decoding import OnText, Reply, chat_tokens, check_text, decode
 from mlxq.runtime.loading import load
 from mlxq.runtime.settings import Settings, completed
 from mlxq.runtime.sharding import launched_group
-from mlxq.wording import command
+from mlxq.wording import argument, command
 
 
 def generate(
@@ -31,8 +31,8 @@ def generate(
 ) -> Reply:
     """Answer `prompt` with an MLX folder or Hub model. `on_text` gets the reply as it is made.
 
-    `settings` are mlx-lm's: `max_tokens`, `temp`, `top_p`, `kv_bits` and the rest of `Settings`. Under
-    `mlx.launch` each rank holds a slice of every layer, or whole layers with `pipeline`.
+    `settings` are mlx-lm's: `max_tokens`, `temp`, `adapter_path`, `draft_model` and the rest of `Settings`.
+    Under `mlx.launch` each rank holds a slice of every layer, or whole layers with `pipeline`.
 
         print(mlxq.generate("mlx_model", "Why is the sky blue?", max_tokens=64).text)
     """
@@ -92,6 +92,7 @@ def serve(
     *,
     host: str = "127.0.0.1",
     port: int = 8080,
+    context: int | None = None,
     on_ready: Callable[[str], None] | None = None,
     allowed_origins: Sequence[str] = (),
     chat_template_config: Mapping[str, Any] | None = None,
@@ -103,7 +104,8 @@ def serve(
     """Run mlx-lm's OpenAI-style server for one model, until KeyboardInterrupt.
 
     `on_ready` gets the base URL once the model is loaded; port 0 takes any free one. `settings` are the
-    defaults of each request.
+    defaults of each request. `context` limits the tokens of a prompt and its reply; the default is the
+    model's own limit.
 
         mlxq.serve("mlx_model", port=8080, on_ready=print)
     """
@@ -113,7 +115,9 @@ def serve(
     if unused := [
         name for name in ("seed", "repetition_penalty", "max_kv_size") if settings.get(name) is not None
     ]:
-        raise MlxqError(f"mlx-lm's server has no default {unused[0]}. Leave it out.")
+        raise MlxqError(f"mlx-lm's server has no default {argument(unused[0])}. Leave it out.")
+    if context is not None and context < 2:
+        raise MlxqError(f"{argument('context')} cannot be {context}. Give the most tokens of a request.")
     _require_one_rank("serve")
     run_server(
         partial(
@@ -122,6 +126,7 @@ def serve(
         settings,
         host=host,
         port=port,
+        context=context,
         allowed_origins=allowed_origins,
         template_options=chat_template_config or {},
         on_ready=on_ready,

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mlx_lm.models.cache import can_trim_prompt_cache, make_prompt_cache, trim_prompt_cache
+from mlx_lm.models.cache import can_trim_prompt_cache, trim_prompt_cache
 
 from mlxq.errors import MlxqError
 from mlxq.runtime.decoding import OnText, Reply, chat_tokens, check_text, decode
+from mlxq.runtime.drafting import cut_back
 from mlxq.runtime.loading import Loaded
 from mlxq.runtime.settings import Settings
 from mlxq.wording import command
@@ -31,6 +32,9 @@ class Conversation:
         self._cache: list[Any] = []
         self._cached: list[int] = []
         self.messages = list(self._opening)
+
+    def __repr__(self) -> str:
+        return f"<Conversation with {self._loaded.name}: {len(self.messages)} messages>"
 
     def reset(self) -> None:
         """Forget everything but the system prompt."""
@@ -57,6 +61,8 @@ class Conversation:
             raise
         self.messages += [question, {"role": "assistant", "content": reply.text}]
         self._cached = [*prompt, *reply.tokens]
+        if self._loaded.draft is not None:
+            self._cached = prompt[: cut_back(self._cache, len(prompt))]
         return reply
 
     def _rewind(self, prompt: list[int]) -> int:
@@ -74,5 +80,5 @@ class Conversation:
         if known and can_trim_prompt_cache(self._cache):
             trim_prompt_cache(self._cache, len(cached) - known)
             return known
-        self._cache = make_prompt_cache(self._loaded.model, self._settings["max_kv_size"])
+        self._cache = self._loaded.new_cache(self._settings["max_kv_size"])
         return 0

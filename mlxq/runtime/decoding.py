@@ -1,6 +1,7 @@
 """From a prompt to a reply, through mlx-lm's generation loop."""
 
 import secrets
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -35,6 +36,12 @@ class Reply:
     prompt_tokens_per_second: float
     peak_memory: int
     """The most bytes that MLX has held in this process."""
+    drafted_tokens: int = 0
+    """Those of `tokens` that the draft model proposed."""
+
+    def __repr__(self) -> str:
+        text = self.text if len(self.text) <= 100 else f"{self.text[:100]}..."
+        return f"<Reply {text!r}: {len(self.tokens)} tokens, finish_reason={self.finish_reason!r}>"
 
 
 def check_text(text: str) -> None:
@@ -78,7 +85,7 @@ def decode(
     on_text: OnText | None,
     cache: list[Any] | None = None,
 ) -> Reply:
-    """Afterwards `cache` holds `prompt` and all of the reply's tokens."""
+    """Afterwards `cache` holds `prompt` and all of the reply's tokens, unless a draft model is in use."""
     if not prompt:
         raise MlxqError(f"The prompt is empty. Give some text with {argument('prompt')}.")
     # mlx-lm refuses a top_k that leaves out no token.
@@ -87,7 +94,10 @@ def decode(
         loaded.model,
         loaded.tokenizer,
         prompt,
-        max_tokens=settings["max_tokens"],
+        # Speculative decoding does not take -1.
+        max_tokens=settings["max_tokens"] if settings["max_tokens"] > 0 else sys.maxsize,
+        draft_model=loaded.draft,
+        num_draft_tokens=settings["num_draft_tokens"],
         sampler=make_sampler(settings["temp"], settings["top_p"], settings["min_p"], top_k=top_k),
         logits_processors=make_logits_processors(repetition_penalty=settings["repetition_penalty"]),
         prompt_cache=cache,
@@ -97,11 +107,12 @@ def decode(
         kv_group_size=settings["kv_group_size"],
         quantized_kv_start=settings["quantized_kv_start"],
     )
-    pieces, tokens = [], []
+    pieces, tokens, drafted = [], [], 0
     with generating(), closing(steps):
         for step in steps:
             pieces.append(step.text)
             tokens.append(step.token)
+            drafted += step.from_draft
             if on_text and step.text:
                 on_text(step.text)
     return Reply(
@@ -112,4 +123,5 @@ def decode(
         step.prompt_tokens,
         step.prompt_tps,
         mx.get_peak_memory(),
+        drafted,
     )

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -11,11 +12,14 @@ from mlx_lm.generate import maybe_quantize_kv_cache
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlxq.checkpoint.architecture import load_stock, load_tokenizer, read_config, summary
-from mlxq.checkpoint.location import locate
+from mlxq.checkpoint.location import Location, locate
 from mlxq.checkpoint.source import Source
+from mlxq.corpus.tokens import context_length
 from mlxq.device.inference import prepare
 from mlxq.errors import MlxqError
 from mlxq.progress import Progress
+from mlxq.runtime.adapters import adapter_config, apply_adapter
+from mlxq.runtime.drafting import check_tokenizers, make_rewindable
 from mlxq.runtime.settings import DEFAULT_MODEL, Settings
 from mlxq.runtime.sharding import launched_group, shard
 from mlxq.wording import argument, command
@@ -26,6 +30,14 @@ class Loaded:
     name: str
     model: nn.Module
     tokenizer: Any
+    context: int | None = None
+    """The most tokens that the model's config says it can attend to."""
+    draft: nn.Module | None = None
+
+    def new_cache(self, max_kv_size: int | None) -> list[Any]:
+        """The model's, and then the draft model's."""
+        models = [model for model in (self.model, self.draft) if model is not None]
+        return [layer for model in models for layer in make_prompt_cache(model, max_kv_size)]
 
 
 def _check_kv_quantization(name: str, model: nn.Module, settings: Settings) -> None:
@@ -44,6 +56,28 @@ def _check_kv_quantization(name: str, model: nn.Module, settings: Settings) -> N
         ) from error
 
 
+def is_foreign(config: dict[str, Any]) -> bool:
+    """Whether another tool quantized the checkpoint. mlx-lm misreads most of those formats."""
+    return "quantization_config" in config and "quantization" not in config
+
+
+def _lazy(model: str | os.PathLike[str], location: Location, revision: str | None, trust: bool) -> nn.Module:
+    shards = [name for name in location.files if fnmatch(name, "model*.safetensors")]
+    if shards and not is_foreign(read_config(location.folder)):
+        location.fetch(shards)
+        location.entries()  # names a missing or truncated shard
+        return load_stock(location.folder, trust)
+    return Source(model, revision, trust).load()
+
+
+def _lazy_draft(draft: str | os.PathLike[str], name: str, tokenizer: Any, trust: bool) -> nn.Module:
+    location = locate(draft, None)
+    check_tokenizers(name, tokenizer, location.name, load_tokenizer(location.folder, trust))
+    network = _lazy(draft, location, None, trust)
+    make_rewindable(location.name, network)
+    return network
+
+
 def load(
     model: str | os.PathLike[str],
     settings: Settings,
@@ -56,21 +90,33 @@ def load(
     """Under `mlx.launch`, only this rank's part of the weights is read."""
     if os.fspath(model) == DEFAULT_MODEL and not os.path.exists(model):
         raise MlxqError(f"There is no folder {model} here. Run {command('quantize')} first, or name a model.")
+    group = launched_group()
+    if group and (unsplit := [name for name in ("adapter_path", "draft_model") if settings.get(name)]):
+        raise MlxqError(f"{argument(unsplit[0])} works on one rank only. Leave it out, or mlx.launch.")
+    adapter = Path(path).expanduser() if (path := settings["adapter_path"]) else None
+    if adapter:
+        adapter_config(adapter)
     location = locate(model, revision)
-    config = read_config(location.folder)
+    name, config = location.name, read_config(location.folder)
     tokenizer = load_tokenizer(location.folder, trust_remote_code)
-    if shards := [name for name in location.files if fnmatch(name, "model*.safetensors")]:
-        location.fetch(shards)
-        location.entries()  # names a missing or truncated shard
-        network = load_stock(location.folder, trust_remote_code)
-    else:
-        network = Source(model, revision, trust_remote_code).load()
+    draft = (
+        _lazy_draft(path, name, tokenizer, trust_remote_code) if (path := settings["draft_model"]) else None
+    )
+    network = _lazy(model, location, revision, trust_remote_code)
+    if adapter:
+        apply_adapter(name, network, adapter)
+    if draft is not None:
+        make_rewindable(name, network)
     if settings["kv_bits"] is not None:
-        _check_kv_quantization(location.name, network, settings)
-    if group := launched_group():
+        _check_kv_quantization(name, network, settings)
+        if draft is not None:
+            _check_kv_quantization("the draft model", draft, settings)
+    if group:
         shard(location, config, network, group, pipeline=pipeline, trust_remote_code=trust_remote_code)
     prepare(network, progress)
+    if draft is not None:
+        prepare(draft, progress)
     if group:
         # A GPU that waits for a rank that is still loading would time out.
         mx.eval(mx.distributed.all_sum(mx.array(1.0), group=group, stream=mx.cpu))
-    return Loaded(location.name, network, tokenizer)
+    return Loaded(name, network, tokenizer, context_length(config), draft)

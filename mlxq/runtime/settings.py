@@ -27,6 +27,11 @@ class Settings(TypedDict, total=False):
     max_kv_size: int | None
     """Keep only this many tokens in the KV cache."""
     prefill_step_size: int
+    adapter_path: str | os.PathLike[str] | None
+    """The folder of a fine-tune to apply."""
+    draft_model: str | os.PathLike[str] | None
+    """A small model of the same family, for speculative decoding."""
+    num_draft_tokens: int
 
 
 DEFAULTS = Settings(
@@ -42,6 +47,9 @@ DEFAULTS = Settings(
     quantized_kv_start=5000,
     max_kv_size=None,
     prefill_step_size=2048,
+    adapter_path=None,
+    draft_model=None,
+    num_draft_tokens=3,
 )
 
 
@@ -64,6 +72,7 @@ def completed(given: Settings) -> Settings:
         ("quantized_kv_start", s["quantized_kv_start"] >= 0, "0 or more"),
         ("max_kv_size", window is None or window > 4, "5 or more, since the first 4 tokens always stay"),
         ("prefill_step_size", s["prefill_step_size"] > 0, "1 or more"),
+        ("num_draft_tokens", s["num_draft_tokens"] > 0, "1 or more"),
     ):
         if not valid:
             raise MlxqError(f"{argument(name)} cannot be {s.get(name)}. Give {expected}.")
@@ -71,6 +80,11 @@ def completed(given: Settings) -> Settings:
         raise MlxqError(
             "mlx-lm cannot quantize a KV cache of limited size. "
             f"Give {argument('kv_bits')} or {argument('max_kv_size')}."
+        )
+    if window and s["draft_model"]:
+        raise MlxqError(
+            "Drafted tokens cannot be taken back from a KV cache of limited size. "
+            f"Give {argument('draft_model')} or {argument('max_kv_size')}."
         )
     return s
 

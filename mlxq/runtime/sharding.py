@@ -50,8 +50,12 @@ def _tensor_obstacle(
     return None
 
 
+def _has_pipeline(model: nn.Module) -> bool:
+    return hasattr(getattr(model, "model", None), "pipeline")
+
+
 def _pipeline_obstacle(model: nn.Module, ranks: int) -> str | None:
-    if not hasattr(getattr(model, "model", None), "pipeline"):
+    if not _has_pipeline(model):
         return "mlx-lm has no pipeline for its architecture"
     if (layers := len(model.model.layers)) < ranks:
         return f"it has only {layers} layers"
@@ -75,14 +79,18 @@ def shard(
             model.shard(group)
             return
     if along := _pipeline_obstacle(model, group.size()):
-        raise MlxqError(
-            f"{location.name} cannot be split between {group.size()} ranks: "
-            + (
-                f"{across}, and {along}. Use another number of ranks, or one."
-                if across
-                else f"{along}. Leave out {argument('pipeline', True)}."
+        if not hasattr(model, "shard") and not _has_pipeline(model):
+            raise MlxqError(
+                f"{location.name} cannot be split between any number of ranks: mlx-lm has neither a tensor "
+                "split nor a pipeline for its architecture. Run it on one machine, without mlx.launch."
             )
-        )
+        if across:
+            advice = f"{across}, and {along}. Use another number of ranks, or one."
+        elif hasattr(model, "shard"):
+            advice = f"{along}. Leave out {argument('pipeline', True)}."
+        else:
+            advice = f"{along}. Use fewer ranks."
+        raise MlxqError(f"{location.name} cannot be split between {group.size()} ranks: {advice}")
     if across and group.rank() == 0:
         notice(f"Each rank takes whole layers of {location.name}, since {across}.")
     model.model.pipeline(group)
