@@ -27,8 +27,9 @@ class StandinHub:
         self.calls = []
         """The route of each request, in order."""
         self.faults = defaultdict(list)
-        """By route, what happens to its next requests: None for nothing, a status to answer with, a function
-        to call in place of answering, or "lost" for work that is done but answered with a 502."""
+        """By route, what happens to its next requests: None for nothing, a status or a (status, body) to
+        answer with, a function to call in place of answering, or "lost" for work that is done but answered
+        with a 502."""
 
     def environment(self, home):
         """For a process that knows only this Hub, and has an empty cache."""
@@ -86,6 +87,9 @@ class StandinHub:
         self.repos[repo] = files
         return {"commitUrl": f"{self.url}/{repo}/commit/{self.head(repo)}", "commitOid": self.head(repo)}
 
+    def xet(self, body, repo):
+        return {"casUrl": f"{self.url}/cas", "accessToken": "unused", "exp": 2**32}
+
     def tree(self, body, repo):
         return [
             {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
@@ -109,6 +113,8 @@ _ROUTES = {
     "batch": rf"/{_REPO}\.git/info/lfs/objects/batch",
     "put": r"/lfs/(?P<oid>\w+)",
     "commit": rf"/api/models/{_REPO}/commit/\w+",
+    "xet": rf"/api/models/{_REPO}/xet-write-token/\w+",
+    "cas": r"/cas/.*",
     "tree": rf"/api/models/{_REPO}/tree/\w+",
     "info": rf"/api/models/{_REPO}(/revision/\w+)?",
     "resolve": rf"/{_REPO}/resolve/\w+/(?P<name>.+)",
@@ -143,6 +149,8 @@ class _Handler(BaseHTTPRequestHandler):
             return fault()
         if isinstance(fault, int):
             return self.send(fault, b"<html>Something went wrong</html>")
+        if isinstance(fault, tuple):
+            return self.send(*fault)
         given = self.headers.get("Authorization")
         if route in ("whoami", "create", "preupload", "batch", "commit") and given != f"Bearer {TOKEN}":
             return self.send(401, {"error": f"Invalid credentials: {given}"})

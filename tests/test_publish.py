@@ -7,7 +7,7 @@ import sys
 import mlx.core as mx
 import pytest
 from click.testing import CliRunner
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, constants
 from models import make_model
 from standin_hub import TOKEN
 
@@ -105,7 +105,7 @@ def test_fewer_shards_replace_more_and_a_dry_run_says_so(hub, models):
 def test_a_503_is_retried(hub, folder, route):
     hub.faults[route] = [503, 503]
     mlxq.publish(folder, REPO)
-    assert holds(hub, folder) and hub.calls.count(route) == 3
+    assert holds(hub, folder) and hub.calls.count(route) == (4 if route == "validate" else 3)
 
 
 def test_a_lasting_failure_stops_and_the_next_run_sends_no_weights(hub, folder):
@@ -201,3 +201,25 @@ def test_edits_made_on_the_hub_survive(hub, folder):
     mlxq.publish(folder, REPO)
     card = ModelCard(hub.repos[REPO]["README.md"].decode())
     assert card.text.endswith("\nThanks.\n") and card.data.datasets == "mine"
+
+
+def test_a_card_that_the_hub_refuses_stops_before_anything_is_sent(hub, folder):
+    hub.faults["validate"] = [(400, {"errors": [{"message": "license must be one of..."}]})]
+    with pytest.raises(mlxq.MlxqError, match=r"README\.md.*license must be"):
+        mlxq.publish(folder, REPO)
+    assert not hub.repos and not hub.objects
+
+
+@pytest.mark.parametrize(
+    ("route", "message"), [("xet", "403 Storage limit reached. Free"), ("cas", "Xet storage answered 403")]
+)
+def test_a_403_from_xet_gets_its_cause_and_no_retry(
+    hub, folder, monkeypatch, tmp_path, notices, route, message
+):
+    pytest.importorskip("hf_xet")
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    hub.faults[route] = [(403, {"error": "Storage limit reached"})] * 50
+    with pytest.raises(mlxq.MlxqError, match=message):
+        mlxq.publish(folder, REPO)
+    assert "Trying again" not in notices()

@@ -1,6 +1,7 @@
 """A Hub repo to write to: access, its files, and one commit that outlasts passing failures."""
 
 import json
+import re
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.repocard import RepoCard
 
 from mlxq.errors import MlxqError
 from mlxq.progress import Progress, notice
@@ -26,7 +28,10 @@ def _http_cause(error: BaseException | None) -> hub_errors.HfHubHTTPError | None
 
 
 def _status(error: BaseException) -> int | None:
-    return cause.response.status_code if (cause := _http_cause(error)) else None
+    if cause := _http_cause(error):
+        return cause.response.status_code
+    # Xet's client raises a ConnectionError whatever the cause, and has the status only in its text.
+    return int(found[1]) if (found := re.search(r"HTTP status \w+ error \((\d{3})", str(error))) else None
 
 
 def _may_pass(error: Exception) -> bool:
@@ -43,6 +48,8 @@ def _reason(error: Exception) -> str:
         text = f"the Hub answered {_status(cause)} {cause.server_message or ''}"
     elif isinstance(error, json.JSONDecodeError):
         text = "the Hub's answer was not JSON"
+    elif status := _status(error):
+        text = f"the Hub's Xet storage answered {status}"
     else:
         root = error.__cause__ if isinstance(error, RuntimeError) and error.__cause__ else error
         text = getattr(root, "strerror", None) or str(root) or type(root).__name__
@@ -53,6 +60,19 @@ def _reason(error: Exception) -> str:
     )
 
 
+def _remedy(error: Exception) -> str:
+    if _status(error) not in (401, 403):
+        return "Fix that and run the same command."
+    if not (cause := _http_cause(error)):
+        return (
+            "Check the account's storage quota, and that no proxy blocks Xet; "
+            "HF_HUB_DISABLE_XET=1 uploads without it."
+        )
+    if re.search("storage|quota", cause.server_message or "", re.IGNORECASE):
+        return "Free some of the account's storage on the Hub, then run the same command."
+    return _LOG_IN
+
+
 def _attempt(what: str, call: Callable[[], T]) -> T:
     """huggingface_hub retries neither the creation of a repo nor a commit."""
     waits = iter(RETRY_SECONDS)
@@ -61,8 +81,7 @@ def _attempt(what: str, call: Callable[[], T]) -> T:
             return call()
         except Exception as error:  # the HTTP client's and Xet's errors share no base class with the Hub's
             if not _may_pass(error):
-                remedy = _LOG_IN if _status(error) in (401, 403) else "Fix that and run the same command."
-                raise MlxqError(f"Cannot {what}: {_reason(error)}. {remedy}") from error
+                raise MlxqError(f"Cannot {what}: {_reason(error)}. {_remedy(error)}") from error
             if (wait := next(waits, None)) is None:
                 raise MlxqError(
                     f"Cannot {what}: {_reason(error)}. Check the network, then run the same command: "
@@ -114,6 +133,10 @@ class Remote:
                 raise MlxqError(f"{problem}. Publish under one of them, or use another token.")
             notice(f"{problem}, so the Hub may refuse it.")  # a fine-grained token need not list them all
 
+    def check_card(self, card: str) -> None:
+        """Stop if the Hub would refuse the card's metadata, as it does only at the commit."""
+        _attempt("publish the card README.md", lambda: _or_absent(lambda: RepoCard(card).validate("model")))
+
     def _list(self) -> list[str]:
         return _or_absent(lambda: self._api.list_repo_files(self.repo)) or []
 
@@ -164,7 +187,16 @@ class Remote:
         _attempt(f"commit to {self.repo}", commit)
 
     def _send(self, addition: hub.CommitOperationAdd) -> None:
-        _attempt(
-            f"upload {addition.path_in_repo} to {self.repo}",
-            lambda: self._api.preupload_lfs_files(self.repo, [addition], free_memory=False),
-        )
+        def send() -> None:
+            try:
+                self._api.preupload_lfs_files(self.repo, [addition], free_memory=False)
+            except ConnectionError as error:
+                # Xet's client drops the Hub's reason for refusing it a token, so ask for one again.
+                if _status(error) in (401, 403) and "xet-write-token" in str(error):
+                    url = f"{self._api.endpoint}/api/models/{self.repo}/xet-write-token/main"
+                    hub.utils.hf_raise_for_status(
+                        hub.get_session().get(url, headers=hub.utils.build_hf_headers())
+                    )
+                raise
+
+        _attempt(f"upload {addition.path_in_repo} to {self.repo}", send)

@@ -33,6 +33,7 @@ def _json_documents(text: str, path: Path) -> Iterator[Document]:
             except (ValueError, RecursionError) as error:
                 # A record that is cut short is noticed only where the next one begins.
                 noticed, cause = getattr(error, "lineno", line), getattr(error, "msg", "too deep or too long")
+                line = noticed if text[position] == "[" else line
                 where = "" if noticed == line else f", at line {noticed}"
                 raise MlxqError(
                     f"{path}, line {line} is not JSON ({cause}{where}). "

@@ -13,6 +13,7 @@ from mlxq.checkpoint.location import is_side_file
 from mlxq.checkpoint.remote import Remote
 from mlxq.checkpoint.report import RECIPE, REPORT, Report, read_report
 from mlxq.errors import MlxqError
+from mlxq.jobs.longrun import long_run
 from mlxq.jobs.verify import verify
 from mlxq.presentation.card import CARD, EVALUATION, base_models, card_image, card_text
 from mlxq.presentation.sections import IMAGE
@@ -30,6 +31,9 @@ class Publication:
     added: dict[str, int]
     """The bytes of each file that is put into the repo, new or not."""
     removed: list[str]
+
+    def __repr__(self) -> str:
+        return f"<Publication {self.url}: {len(self.added)} files added, {len(self.removed)} removed>"
 
 
 def _refuse_source(repo: str, source_repo: str | None) -> None:
@@ -81,6 +85,7 @@ def _is_stale(name: str) -> bool:
     return bool(_WEIGHTS.fullmatch(name)) or name == EVALUATION or tokenizer
 
 
+@long_run()
 def publish(
     folder: str | os.PathLike[str],
     repo: str,
@@ -109,6 +114,11 @@ def publish(
             f"{repo} exists and is public. Make it private in its settings, "
             f"or leave out {argument('private', True)}."
         )
+    present = remote.files()
+    with tempfile.TemporaryDirectory() as cache:
+        published = remote.download(CARD, Path(cache)) if {CARD, REPORT} <= set(present) else None
+        card = card_text(folder, repo=repo, published=published)
+    remote.check_card(card)
     if findings := verify(folder, trust_remote_code=trust_remote_code, progress=progress).findings:
         more = f" (and {len(findings) - 1} more: see {command('verify')})" if len(findings) > 1 else ""
         raise MlxqError(
@@ -116,10 +126,7 @@ def publish(
             "Quantize it again."
         )
 
-    present = remote.files()
-    with tempfile.TemporaryDirectory() as cache:
-        published = remote.download(CARD, Path(cache)) if {CARD, REPORT} <= set(present) else None
-        files = _contents(folder, report, card_text(folder, repo=repo, published=published))
+    files = _contents(folder, report, card)
     _refuse_token(files)
     stale = sorted(name for name in present if name not in files and _is_stale(name))
     if REPORT not in present and any(map(_WEIGHTS.fullmatch, present)):

@@ -1,20 +1,25 @@
 """KL against size, for several evaluated folders."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mlxq.errors import MlxqError
 
-FORMATS = (".png", ".svg", ".pdf")
+FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
 
 
 def check_plot_file(file: Path) -> None:
     """Stop unless a plot can go to `file`: for use before the slow evaluation."""
     if file.suffix.lower() not in FORMATS:
-        raise MlxqError(f"Cannot tell the format of the plot {file}. End its name in {' or '.join(FORMATS)}.")
+        raise MlxqError(
+            f"Cannot tell the format of the plot {file}. End its name in one of {', '.join(FORMATS)}."
+        )
     if not file.parent.is_dir():
         raise MlxqError(f"Cannot write the plot {file}: there is no folder {file.parent}. Make it first.")
+    if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+        raise MlxqError(f"Cannot write the plot {file}: it is a folder, or read-only. Choose another file.")
 
 
 def _frontier(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:

@@ -17,7 +17,7 @@ from mlxq.checkpoint.source import Source
 from mlxq.corpus.tokens import context_length
 from mlxq.device.inference import prepare
 from mlxq.errors import MlxqError
-from mlxq.progress import Progress
+from mlxq.progress import Progress, notice
 from mlxq.runtime.adapters import adapter_config, apply_adapter
 from mlxq.runtime.drafting import check_tokenizers, make_rewindable
 from mlxq.runtime.settings import DEFAULT_MODEL, Settings
@@ -56,18 +56,26 @@ def _check_kv_quantization(name: str, model: nn.Module, settings: Settings) -> N
         ) from error
 
 
-def is_foreign(config: dict[str, Any]) -> bool:
-    """Whether another tool quantized the checkpoint. mlx-lm misreads most of those formats."""
-    return "quantization_config" in config and "quantization" not in config
-
-
 def _lazy(model: str | os.PathLike[str], location: Location, revision: str | None, trust: bool) -> nn.Module:
+    """As mlx-lm loads the checkpoint, which keeps its weights packed; or else through mlxq's readers."""
+    config = read_config(location.folder)
+    foreign = {} if "quantization" in config else config.get("quantization_config") or {}
     shards = [name for name in location.files if fnmatch(name, "model*.safetensors")]
-    if shards and not is_foreign(read_config(location.folder)):
+    if shards and foreign.get("quant_method") != "gptq":  # which mlx-lm would take for AWQ
         location.fetch(shards)
         location.entries()  # names a missing or truncated shard
-        return load_stock(location.folder, trust)
-    return Source(model, revision, trust).load()
+        try:
+            return load_stock(location.folder, trust)
+        except MlxqError:
+            if not foreign:
+                raise
+    network = Source(model, revision, trust).load()
+    if foreign:
+        notice(
+            f"mlx-lm does not read the format of {location.name}, so its weights are expanded in memory. "
+            f"{command('quantize')} converts it to a folder that runs packed."
+        )
+    return network
 
 
 def _lazy_draft(draft: str | os.PathLike[str], name: str, tokenizer: Any, trust: bool) -> nn.Module:
