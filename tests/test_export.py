@@ -244,3 +244,11 @@ def test_an_export_is_replaced_only_under_force(encoder, tmp_path):
         mlxq.export(encoder[0], folder, format="int8")
     mlxq.export(encoder[0], folder, format="int8", force=True)
     assert sorted(os.listdir(folder)) == ["mlxq-export.json", "model-int8.bin", "model-int8.manifest.json"]
+
+
+def test_force_spares_a_file_that_the_manifest_does_not_list(encoder, tmp_path):
+    folder = mlxq.export(encoder[0], tmp_path / "out", format="tq4_1s")
+    (folder / "mine.quant").write_text("mine")
+    with pytest.raises(MlxqError, match=r"mine\.quant"):
+        mlxq.export(encoder[0], folder, format="int8", force=True)
+    assert (folder / "mine.quant").exists()

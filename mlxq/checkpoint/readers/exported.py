@@ -49,10 +49,6 @@ def read_manifest(path: Path) -> Manifest | None:
     return manifest
 
 
-def write_notes(folder: Path, dtypes: Mapping[str, str]) -> None:
-    (folder / NOTES).write_text(json.dumps({"format_version": 1, "dtypes": dtypes}, indent=2) + "\n")
-
-
 def _read_notes(location: Location) -> dict[str, str]:
     if NOTES not in location.files:
         return {}

@@ -1,9 +1,8 @@
 """The int8 manifest: one blob with no header, all float32 data first and then all int8 data."""
 
-import json
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +10,14 @@ import mlx.core as mx
 
 from mlxq.checkpoint.readers.encoded import Encoded, Tensors
 from mlxq.checkpoint.readers.manifest import Manifest, Piece, is_count, is_shape
-from mlxq.checkpoint.shards import raw_bytes
 from mlxq.checkpoint.tensors import Entry
 from mlxq.solvers import int8
 
 SUFFIX = ".manifest.json"
-MANIFEST = f"model-int8{SUFFIX}"
-BLOB = "model-int8.bin"
-_SCALE_AXES = {"col": 1, "grp": 0}
+SCALE_AXES = {"col": 1, "grp": 0}
 
 
-def _is_turned(name: str, item: Mapping[str, Any]) -> bool:
+def is_turned(name: str, item: Mapping[str, Any]) -> bool:
     """The format stores matrices [in, out]. PyTorch and MLX keep one that they call `weight` [out, in]."""
     return item.get("quant") == "col" and name.rpartition(".")[2] == "weight"
 
@@ -51,7 +47,7 @@ def _add(manifest: Manifest, blob: str, name: str, item: dict[str, Any]) -> None
         manifest.pieces[name] = Piece(blob, 4 * item["offset"], Entry("F32", dims))
         manifest.tensors[name] = Encoded("float32", dims, (name,), lambda tensors: tensors[name])
     else:
-        axis, scales, turned = _SCALE_AXES[item["quant"]], f"the scales of {name}", _is_turned(name, item)
+        axis, scales, turned = SCALE_AXES[item["quant"]], f"the scales of {name}", is_turned(name, item)
         counts["scaleCount"] = dims[axis]
 
         def decode(tensors: Tensors) -> mx.array:
@@ -89,47 +85,3 @@ def read(path: Path, data: dict[str, Any]) -> Manifest:
             _add(manifest, blob, name, item)
     manifest.findings += _seams(manifest.pieces)
     return manifest
-
-
-def lay_out(entries: Mapping[str, Entry], kept: Collection[str]) -> tuple[dict[str, dict[str, Any]], int]:
-    """The manifest of these tensors, in their order, and the size of the blob."""
-    items: dict[str, dict[str, Any]] = {}
-    floats = 0
-    for name, entry in entries.items():
-        dims, count = entry.shape, math.prod(entry.shape)
-        if name in kept:
-            items[name] = {"dims": dims, "dtype": "f32", "count": count, "offset": floats}
-            floats += count
-            continue
-        item = items[name] = {"dims": dims, "dtype": "i8", "quant": "col" if len(dims) == 2 else "grp"}
-        item["dims"] = dims = dims[::-1] if _is_turned(name, item) else dims
-        item |= {"count": count, "scaleCount": dims[_SCALE_AXES[item["quant"]]], "scaleOffset": floats}
-        floats += item["scaleCount"]
-    end = 4 * floats
-    for item in items.values():
-        if item["dtype"] == "i8":
-            item["i8ByteOffset"] = end
-            end += item["count"]
-    return items, end
-
-
-def write(
-    folder: Path, entries: Mapping[str, Entry], kept: Collection[str], take: Callable[[str], mx.array]
-) -> None:
-    """`take` gives each tensor once. Those in `kept` are stored as float32."""
-    items, _ = lay_out(entries, kept)
-    with (folder / BLOB).open("wb") as blob:
-        for name, item in items.items():
-            values = take(name)
-            if name in kept:
-                places = {4 * item["offset"]: values.astype(mx.float32)}
-            else:
-                turned = _is_turned(name, item)
-                codes, scales = int8.encode(values, 0 if turned else _SCALE_AXES[item["quant"]])
-                places = {4 * item["scaleOffset"]: scales, item["i8ByteOffset"]: codes.T if turned else codes}
-            mx.eval(*places.values())
-            for offset, array in places.items():
-                if array.size:
-                    blob.seek(offset)
-                    blob.write(raw_bytes(array))
-    (folder / MANIFEST).write_text(json.dumps(items) + "\n")
