@@ -47,3 +47,8 @@ def command(function: str, **arguments: str | float | bool) -> str:
     if _on_command_line:
         return f"`{' '.join(['mlxq', _COMMANDS.get(function, function), *given])}`"
     return f"`mlxq.{function}({', '.join(['...', *given])})`" if given else f"`mlxq.{function}`"
+
+
+def size_text(nbytes: float) -> str:
+    unit, name = next((u, n) for u, n in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if nbytes >= u or n == "kB")
+    return f"{nbytes / unit:.2f} {name}"

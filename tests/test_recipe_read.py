@@ -113,8 +113,8 @@ def test_a_file_hides_a_bundled_name_and_a_folder_does_not(tmp_path, monkeypatch
 
 @pytest.mark.parametrize(
     ("name", "experts", "rest"),
-    [("2bit-moe", 2, 4), ("3bit-moe", 3, 4), ("ternary-moe", 2, 2)]
-    + [(f"{n}bit", n, n) for n in (2, 3, 4, 6, 8)],
+    [("2bit-moe", 2, 4), ("3bit-moe", 3, 4), ("4bit-moe", 4, 8), ("ternary-moe", 2, 2), ("mxfp4", 4, 4)]
+    + [(f"{n}bit", n, n) for n in (2, 3, 4, 5, 6, 8)],
 )
 def test_bundled_recipes_fit_every_shape_of_model(name, experts, rest):
     only_embedding = Layout((ModuleInfo("wte", (64, 64), role="embedding", tied=True),))
@@ -133,7 +133,7 @@ def test_a_recipe_for_experts_says_that_a_dense_model_has_none():
 def test_the_schema_agrees_with_the_reader(request):
     schema = json.loads((request.config.rootpath / "recipes/recipe.schema.json").read_text())
     validator = jsonschema.Draft202012Validator(schema)
-    assert len(bundled_recipes()) == 8
+    assert len(bundled_recipes()) == 11
     good = [CLEAN, {"*": {"lossless": True}}, {"@mlp": {"mode": "nvfp4"}}, {"a": 16}]
     for recipe in [*good, *map(json.loads, bundled_recipes().values())]:
         validator.validate(recipe)

@@ -170,9 +170,14 @@ def test_what_would_fail_at_the_end_fails_first(tmp_path):
         ("file/out", "Cannot write"),
         ("x" * 250, "too long"),
     ):
-        for how in ({"recipe": "4bit"},):
+        for how in ({"recipe": "4bit"}, {"target_bits": 4}):
             with pytest.raises(mlxq.MlxqError, match=message):
                 mlxq.quantize(source, output=tmp_path / output, force=True, progress=no_work, **how)
+    with pytest.raises(mlxq.MlxqError, match="already holds a model"):
+        mlxq.quantize(source, output=tmp_path / "carded", target_bits=4, progress=no_work)
+    for files in ({"output": tmp_path / "file/r.json"}, {"report": tmp_path}):
+        with pytest.raises(mlxq.MlxqError, match="Cannot write"):
+            mlxq.search(source, target_bits=4, progress=no_work, **files)
     assert sorted(os.listdir(tmp_path)) == ["carded", "file", "shifting", "source"]
 
 

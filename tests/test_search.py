@@ -68,7 +68,7 @@ def test_a_target_that_is_too_small_names_the_smallest_that_works(tmp_path):
     smallest = int(re.search(r"smallest size is ([\d,]+)", str(error.value))[1].replace(",", ""))
     assert mlxq.search(source, target_size=smallest, calibration_tokens=128).plan.nbytes == smallest
     for targets in ({}, {"target_bits": 4, "target_size": "1GB"}, {"target_bits": float("nan")}):
-        with pytest.raises(mlxq.MlxqError, match="--target-bits"):
+        with pytest.raises(mlxq.MlxqError, match="target_bits"):
             mlxq.search(source, **targets)
 
 

@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import reduce, wraps
 from typing import Any
 
 import click
@@ -14,7 +14,7 @@ trust_remote_code = click.option(
 )
 method = click.option(
     "--method",
-    type=click.Choice(["rtn", "calibrated", "tuned"]),
+    type=click.Choice(["rtn", "calibrated", "tuned", "distilled"]),
     help="How weights are rounded. The default is the recipe's $method, else calibrated.",
 )
 calibration = click.option(
@@ -34,6 +34,44 @@ target_bits = click.option("--target-bits", type=float, metavar="B", help="Bits 
 target_size = click.option(
     "--target-size", metavar="SIZE", help="Size of the weights, such as 12GB or 900MiB."
 )
+fit = click.option(
+    "--fit", metavar="MEMORY|here", help="The best model that runs on a Mac with this memory, such as 24GB."
+)
+context = click.option(
+    "--context", type=int, metavar="N", help="With --fit, the tokens to leave room for. The default is 8192."
+)
+recipe = click.option(
+    "--recipe", "-r", metavar="FILE|NAME", help="A recipe file, or a name from `mlxq recipes`."
+)
+bits = click.option(
+    "--bits", "--q-bits", type=int, metavar="N", help="The bundled recipe of 2, 3, 4, 5, 6 or 8 bits."
+)
+group_size = click.option(
+    "--group-size",
+    "--q-group-size",
+    type=int,
+    metavar="N",
+    help="32, 64 or 128, where the recipe names no group size.",
+)
+distil_tokens = click.option(
+    "--distil-tokens", type=int, metavar="N", help="With --method distilled, how many tokens to train on."
+)
+train_routers = click.option(
+    "--train-routers",
+    is_flag=True,
+    help="With --method distilled, also train the routers that the recipe keeps at 16 bits.",
+)
+
+
+def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+targets = _together(fit, context, target_bits, target_size)
+sizes = _together(recipe, bits, group_size, targets)
+measuring = _together(method, calibration, calibration_tokens, max_memory)
+rounding = _together(measuring, distil_tokens, train_routers)
+source = _together(revision, trust_remote_code)
 
 
 def model(default: str | None = None) -> Callable[[Command], Command]:

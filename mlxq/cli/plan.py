@@ -67,11 +67,11 @@ def _table(plan: "Plan") -> str:
 
 @click.command("plan")
 @options.model()
-@click.option("--recipe", "-r", metavar="FILE|NAME", help="A recipe file, or a name from `mlxq recipes`.")
+@options.sizes
+@options.rounding
 @click.option("--json", "as_json", is_flag=True, help="Print every module as JSON.")
 @click.option("--save", metavar="FILE", help="Write the plan as an mlxq recipe.")
-@options.revision
-@options.trust_remote_code
+@options.source
 def plan_command(as_json: bool, **given: Any) -> None:
     """Show what each module of MODEL gets, by which rule, and the exact size. Downloads no weights."""
     plan = mlxq.plan(**given)
@@ -80,6 +80,8 @@ def plan_command(as_json: bool, **given: Any) -> None:
     else:
         click.echo(_table(plan) + "\n")
         show_map(plan)
+        if plan.fit:
+            click.echo(plan.fit)
 
 
 @click.command("recipes")

@@ -12,23 +12,17 @@ from mlxq.cli.terminal import progress_bars, size_text
 
 @click.command("quantize")
 @options.model()
-@click.option("--recipe", "-r", metavar="FILE|NAME", help="A recipe file, or a name from `mlxq recipes`.")
+@options.sizes
 @click.option("--output", "-o", default="mlx_model", metavar="DIR", help="The folder to write.")
-@options.method
-@options.calibration
-@options.calibration_tokens
-@options.target_bits
-@options.target_size
-@options.max_memory
+@options.rounding
 @click.option("--force", is_flag=True, help="Replace a finished folder, once its successor is complete.")
 @click.option("--upload-repo", metavar="ID", help="Publish the result to this Hub repo.")
-@options.revision
-@options.trust_remote_code
+@options.source
 def quantize_command(output: str, **given: Any) -> None:
     """Quantize MODEL, a folder or a Hub id, into a folder that stock mlx-lm loads.
 
-    Without MODEL, the recipe's $model is used. With a target, the recipe is searched for first.
-    After an interruption, the same command goes on.
+    Without MODEL, the recipe's $model is used. With --fit or a target, the recipe is searched for
+    first. After an interruption, the same command goes on.
     """
     with progress_bars() as progress:
         report = mlxq.quantize(output=output, progress=progress, **given)

@@ -12,24 +12,25 @@ from mlxq.cli.terminal import progress_bars, size_text, table
 
 @click.command("search")
 @options.model()
-@options.target_bits
-@options.target_size
+@options.targets
 @click.option("--recipe", "-r", metavar="BASE", help="A recipe whose rules pin the modules that they name.")
 @click.option("--output", "-o", required=True, metavar="RECIPE", help="The recipe file to write.")
 @click.option("--report", metavar="FILE", help="Also write each module's saliency and bits.")
-@options.method
+@options.measuring
 @click.option(
     "--split-gate-up", is_flag=True, help="Let gate and up projections differ. Some loaders fuse them."
 )
-@options.calibration
-@options.calibration_tokens
-@options.revision
-@options.trust_remote_code
+@options.source
 def search_command(**given: Any) -> None:
-    """Write the recipe for MODEL that loses least within a target size."""
+    """Write the recipe for MODEL that loses least within a target size, or on a machine."""
     with progress_bars() as progress:
         found = mlxq.search(progress=progress, **given)
     show_map(found.plan)
+    if found.fit:
+        click.echo(found.fit)
+    if not found.neighbours:
+        click.echo(f"That fits without a search, and is in {given['output']}.")
+        return
     rows = [["size", "bits/weight", "predicted KL", ""]]
     for nbytes, kl in found.neighbours:
         chosen = given["output"] if nbytes == found.plan.nbytes else ""

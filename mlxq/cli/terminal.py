@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 from mlxq.progress import Progress, log
+from mlxq.wording import size_text as size_text
 
 
 class _Notices(logging.Handler):
@@ -65,8 +66,3 @@ def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
         for row in rows
     )
     return "\n".join(line.rstrip() for line in lines)
-
-
-def size_text(nbytes: float) -> str:
-    unit, name = next((u, n) for u, n in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if nbytes >= u or n == "kB")
-    return f"{nbytes / unit:.2f} {name}"

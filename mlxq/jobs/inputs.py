@@ -1,8 +1,9 @@
 """What `plan`, `quantize` and `search` start from: a recipe, a source, and calibration text."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.source import Source
 from mlxq.corpus import tokens
 from mlxq.errors import MlxqError
+from mlxq.grid import AFFINE_GROUPS
 from mlxq.progress import Progress, notice
-from mlxq.recipe import METHODS, Recipe, parse_size, read_recipe
+from mlxq.recipe import METHODS, Recipe, bundled_recipes, parse_size, read_recipe
+from mlxq.recipe.rules import AS_IS
 from mlxq.wording import argument
 
 PathLike = str | os.PathLike[str]
@@ -22,6 +25,8 @@ Files = PathLike | Sequence[PathLike]
 RecipeLike = PathLike | Mapping[str, Any]
 
 CALIBRATION_TOKENS = 16384
+BITS = (2, 3, 4, 5, 6, 8)
+"""The widths that have a bundled recipe."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,17 @@ class Options:
     calibration_tokens: int | None = None
     max_memory: int | None = None
     """Bytes, or None for what the machine has."""
+    distil_tokens: int | None = None
+    train_routers: bool = False
+
+    def __post_init__(self) -> None:
+        if self.calibration_tokens is not None and self.calibration_tokens < 1:
+            raise MlxqError(
+                f"{argument('calibration_tokens')} is {self.calibration_tokens}. Give a positive number."
+            )
+        if self.method != "distilled" and (self.distil_tokens is not None or self.train_routers):
+            unused = argument("train_routers" if self.train_routers else "distil_tokens")
+            notice(f"{unused} counts only with {argument('method', 'distilled')}, so it is not used.")
 
 
 def parse_memory(size: int | str | None) -> int | None:
@@ -43,11 +59,53 @@ def as_list(given: Files) -> list[PathLike]:
     return [given] if isinstance(given, str | os.PathLike) else list(given)
 
 
+def _with_groups(recipe: Recipe, size: int) -> Recipe:
+    """The recipe with groups of `size`, or the largest that fit, in each affine rule that names none."""
+    if size not in AFFINE_GROUPS:
+        raise MlxqError(
+            f"{argument('group_size')} is {size}. Choose from {', '.join(map(str, AFFINE_GROUPS))}."
+        )
+    rules = [
+        rule
+        if rule.settings.group_size or rule.settings.bits == AS_IS
+        else replace(rule, settings=replace(rule.settings, group_size=size, group_may_shrink=True))
+        for rule in recipe.rules
+    ]
+    return replace(recipe, rules=tuple(rules))
+
+
+def _choose_recipe(recipe: RecipeLike | None, bits: int | None, group_size: int | None) -> Recipe | None:
+    """`bits` stands for the bundled recipe of that width. As in mlx-lm, a group size alone means 4 bits."""
+    if recipe is not None and bits is not None:
+        raise MlxqError(
+            f"{argument('bits')} names a bundled recipe. Give it or {argument('recipe')}, not both."
+        )
+    if bits is not None and bits not in BITS:
+        raise MlxqError(
+            f"{argument('bits')} is {bits}. Choose from {', '.join(map(str, BITS))}, "
+            f"or give {argument('target_bits')} for a size between them."
+        )
+    if recipe is None and (bits, group_size) == (None, None):
+        return None
+    rules = (
+        replace(read_recipe(json.loads(bundled_recipes()[f"{int(bits or 4)}bit"])), model=None)
+        if recipe is None
+        else read_recipe(recipe)
+    )
+    return rules if group_size is None else _with_groups(rules, group_size)
+
+
 def open_inputs(
-    model: PathLike | None, recipe: RecipeLike | None, revision: str | None, trust_remote_code: bool
+    model: PathLike | None,
+    recipe: RecipeLike | None,
+    revision: str | None,
+    trust_remote_code: bool,
+    *,
+    bits: int | None = None,
+    group_size: int | None = None,
 ) -> tuple[Source, Recipe | None]:
     """The recipe, and the model given or else the recipe's own."""
-    rules = None if recipe is None else read_recipe(recipe)
+    rules = _choose_recipe(recipe, bits, group_size)
     if model is None:
         if not rules or not rules.model:
             raise MlxqError(

@@ -1,30 +1,85 @@
-"""What a recipe would do to a model."""
+"""What `quantize` would do to a model."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mlxq.checkpoint.survey import dropped_notes, survey
 from mlxq.checkpoint.workspace import write_file
-from mlxq.jobs.inputs import PathLike, RecipeLike, open_inputs
-from mlxq.progress import notice
+from mlxq.jobs.inputs import Files, Options, PathLike, RecipeLike, choose_method, open_inputs, parse_memory
+from mlxq.jobs.search import Searcher
+from mlxq.jobs.target import Fit, read_target
+from mlxq.progress import each_notice_once, notice
 from mlxq.recipe import Plan, dump_recipe, folded_recipe, make_plan, recipe_header
 
+_GUESSED = (
+    "The size is the one that a search will meet. Each module's bits are a guess from shapes, "
+    "until a search has measured the model."
+)
 
+
+@dataclass(frozen=True, repr=False)
+class Forecast(Plan):
+    """A plan, and what follows from it."""
+
+    fit: Fit | None = None
+    """The memory that the model takes on the machine that it is to fit."""
+    guessed: bool = False
+    """The grids meet the target, but a search has yet to choose them."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"fit": self.fit and self.fit.to_json(), "guessed": self.guessed} | super().to_json()
+
+
+@each_notice_once()
 def plan(
     model: PathLike | None = None,
     recipe: RecipeLike | None = None,
     *,
+    bits: int | None = None,
+    group_size: int | None = None,
+    fit: int | str | None = None,
+    context: int | None = None,
+    target_bits: float | None = None,
+    target_size: int | str | None = None,
+    method: str | None = None,
+    calibration: Files = (),
+    calibration_tokens: int | None = None,
+    distil_tokens: int | None = None,
+    train_routers: bool = False,
+    max_memory: int | str | None = None,
     save: PathLike | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
-) -> Plan:
-    """The grid of every module, the rule behind it and the exact size. Reads shapes, never weights.
+) -> Forecast:
+    """The grid of every module, the rule behind it and the exact size. Downloads no weights.
 
-    `save` writes the plan as an mlxq recipe, whichever tool's format `recipe` is in.
+    The arguments are those of `quantize`. With a target, the grids are those of an earlier search if there
+    was one, and else a guess of that size. `save` writes the plan as an mlxq recipe, whichever tool's format
+    `recipe` is in.
 
         mlxq.plan("HuggingFaceTB/SmolLM2-135M-Instruct", "4bit").bits_per_weight
     """
-    source, rules = open_inputs(model, recipe, revision, trust_remote_code)
-    result = make_plan(rules, survey(source))
+    source, rules = open_inputs(model, recipe, revision, trust_remote_code, bits=bits, group_size=group_size)
+    options = Options(
+        choose_method(method, rules),
+        calibration,
+        calibration_tokens,
+        parse_memory(max_memory),
+        distil_tokens,
+        train_routers,
+    )
+    layout = survey(source)
+    if target := read_target(source, layout, target_bits, target_size, fit, context):
+        searcher = Searcher(source, layout, rules, options, reads_weights=False)
+        guessed = not (searcher.unsearched(target) or searcher.is_measured())
+        chosen = searcher.draft(target) if guessed else searcher.plan(target)
+        rules = searcher.rules(chosen, target)
+        chosen = make_plan(rules, layout)
+        notes = (*chosen.notes, *[_GUESSED] * guessed)
+        result = Forecast(layout, chosen.rows, notes, target.fit(chosen), guessed)
+    else:
+        result = Forecast(**vars(make_plan(rules, layout)))
     for note in [*result.notes, *dropped_notes(source)]:
         notice(note)
     if save is not None:
@@ -32,5 +87,5 @@ def plan(
         if header.get("$model") != source.location.repo:
             header = {key: value for key, value in header.items() if key not in ("$model", "$revision")}
             header |= {"$model": source.location.repo} if source.location.repo else {}
-        write_file(Path(save), dump_recipe(header | folded_recipe(result)))
+        write_file(Path(save).expanduser(), dump_recipe(header | folded_recipe(result)))
     return result

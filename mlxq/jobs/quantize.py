@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,10 +13,11 @@ from typing import Any
 
 from mlxq.checkpoint.location import side_files
 from mlxq.checkpoint.replacing import check_replaceable
-from mlxq.checkpoint.report import REPORT, Report, read_report
+from mlxq.checkpoint.report import RECIPE, REPORT, Report, read_report
 from mlxq.checkpoint.shards import ShardWriter
 from mlxq.checkpoint.source import Source
 from mlxq.checkpoint.survey import dropped_notes, survey
+from mlxq.checkpoint.tensors import read_json
 from mlxq.checkpoint.workspace import Workspace, workspace
 from mlxq.errors import MlxqError, SourceError
 from mlxq.jobs import folder
@@ -26,10 +28,11 @@ from mlxq.jobs.lossless import settle
 from mlxq.jobs.publish import check_destination, publish
 from mlxq.jobs.rehearsal import rehearse
 from mlxq.jobs.rounding import Rounder, output_entries
-from mlxq.jobs.search import find_recipe
+from mlxq.jobs.search import Searcher
+from mlxq.jobs.target import Target, read_target
 from mlxq.jobs.verify import checksum_findings, loading_findings
 from mlxq.progress import Progress, notice, silent
-from mlxq.recipe import Plan, Recipe, make_plan, read_recipe, resolved_recipe
+from mlxq.recipe import Plan, Recipe, make_plan, resolved_recipe
 
 _SPARE_BYTES = 16 << 20
 """For headers, the report and the card."""
@@ -50,13 +53,16 @@ class Run:
         """Read the calibration text and trace the model. Reads no weights."""
         calibration = prepare_calibration(source, plan, rules, options)
         header = {"$method": options.method} | (calibration.header if calibration else {})
+        if rules and rules.description:
+            header["$description"] = rules.description
         return cls(source, plan, header, calibration)
 
     @cached_property
     def inputs(self) -> str:
         """A hash of everything that decides the folder's bytes."""
         text = self.calibration and self.calibration.fingerprint()
-        parts = [self.source.digest, resolved_recipe(self.plan), self.header, text, folder.versions()]
+        header = {key: value for key, value in self.header.items() if key != "$description"}
+        parts = [self.source.digest, resolved_recipe(self.plan), header, text, folder.versions()]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     @property
@@ -159,17 +165,47 @@ def check_output(output: PathLike, source: Source, force: bool) -> Path:
     return path
 
 
+def check_before_search(searcher: Searcher, target: Target, space: Workspace, force: bool) -> None:
+    """Make the first checks of `build` on a plan of the target's size, since the search is slow too."""
+    source, draft = searcher.source, searcher.draft(target)
+    with suppress(MlxqError):
+        if not force and read_json(space.output / RECIPE).get("$description") == target.description:
+            return  # perhaps the result of this very command, which `build` will know
+    check_replaceable(space.output, source.folder, force)
+    Run.prepare(source, draft, searcher.base, searcher.options).check_first(space)
+
+
+def search_rules(searcher: Searcher, target: Target) -> Recipe:
+    plan = searcher.plan(target)
+    if fit := target.fit(plan):
+        notice(str(fit))
+    if searcher.unsearched(target):
+        notice(f"There is room for {plan.bits_per_weight:.3f} bits a weight, so nothing needs searching.")
+    else:
+        notice(
+            f"Found a recipe of {plan.bits_per_weight:.3f} bits a weight, "
+            f"with a predicted KL of {searcher.predicted_kl(plan):.4f}."
+        )
+    return searcher.rules(plan, target)
+
+
 @long_run()
 def quantize(
     model: PathLike | None = None,
     recipe: RecipeLike | None = None,
     output: PathLike = "mlx_model",
     *,
+    bits: int | None = None,
+    group_size: int | None = None,
+    fit: int | str | None = None,
+    context: int | None = None,
+    target_bits: float | None = None,
+    target_size: int | str | None = None,
     method: str | None = None,
     calibration: Files = (),
     calibration_tokens: int | None = None,
-    target_bits: float | None = None,
-    target_size: int | str | None = None,
+    distil_tokens: int | None = None,
+    train_routers: bool = False,
     max_memory: int | str | None = None,
     force: bool = False,
     upload_repo: str | None = None,
@@ -179,37 +215,35 @@ def quantize(
 ) -> Report:
     """Quantize a folder or Hub model by a recipe, and return the report of the folder written.
 
-    `recipe` is a path, a bundled name or a dict. `model` and `method` default to the recipe's; the method
-    is otherwise `calibrated`. `calibration` names files of text, or `"self"`. With a target, the recipe
-    is searched for first, and `recipe` pins what it names. A run that was stopped goes on where it was.
+    `recipe` is a path, a bundled name or a dict; `bits` stands for the bundled recipe of that width. With a
+    target the recipe is searched for, and `recipe` pins what it names. A target is `target_bits`,
+    `target_size`, or `fit`: a Mac's memory or `"here"`, with room for `context` tokens. `model` and `method`
+    default to the recipe's; the method is otherwise `calibrated`. `calibration` names text, or `"self"`.
+    A run that was stopped goes on where it was.
 
         mlxq.quantize("HuggingFaceTB/SmolLM2-135M-Instruct", "4bit", "smol-4bit")
     """
-    source, rules = open_inputs(model, recipe, revision, trust_remote_code)
-    options = Options(choose_method(method, rules), calibration, calibration_tokens, parse_memory(max_memory))
+    source, rules = open_inputs(model, recipe, revision, trust_remote_code, bits=bits, group_size=group_size)
+    options = Options(
+        choose_method(method, rules),
+        calibration,
+        calibration_tokens,
+        parse_memory(max_memory),
+        distil_tokens,
+        train_routers,
+    )
     if upload_repo:
         check_destination(upload_repo, source.location.repo)
     output = check_output(output, source, force)
+    layout = survey(source)
+    target = read_target(source, layout, target_bits, target_size, fit, context)
     with workspace(output) as space:
-        if target_bits is not None or target_size is not None:
-            found = find_recipe(
-                source,
-                rules,
-                target_bits,
-                target_size,
-                calibration,
-                calibration_tokens,
-                options.method,
-                False,
-                progress,
-            )
-            notice(
-                f"Found a recipe of {found.plan.bits_per_weight:.3f} bits a weight, "
-                f"with a predicted KL of {found.predicted_kl:.4f}."
-            )
-            rules = replace(read_recipe(found.recipe), tuning=rules.tuning if rules else {})
-        report = build(source, make_plan(rules, survey(source)), rules, options, space, force, progress)
-    if (calibration or calibration_tokens) and not report["calibration"] and not (target_bits or target_size):
+        if target:
+            searcher = Searcher(source, layout, rules, options, progress)
+            check_before_search(searcher, target, space, force)
+            rules = search_rules(searcher, target)
+        report = build(source, make_plan(rules, layout), rules, options, space, force, progress)
+    if (calibration or calibration_tokens) and not (report["calibration"] or target):
         notice("Nothing in this run is calibrated, so the calibration options are not used.")
     if upload_repo:
         publish(output, upload_repo, trust_remote_code=trust_remote_code, progress=progress)

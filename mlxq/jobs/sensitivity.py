@@ -1,0 +1,67 @@
+"""What each grid would cost each module of a source: measured once, then kept in the user's cache."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlxq.calibration.gradients import measure_sensitivities
+from mlxq.calibration.schedule import Schedule
+from mlxq.calibration.trials import measure_harms
+from mlxq.checkpoint.source import Source
+from mlxq.checkpoint.tensors import read_json
+from mlxq.checkpoint.workspace import workspace
+from mlxq.errors import MlxqError
+from mlxq.jobs.folder import versions
+from mlxq.jobs.inputs import CalibrationText
+from mlxq.progress import Progress, notice
+
+PROBE_SHARE = 4
+"""For this many calibration windows, one more is held out to weigh the errors on."""
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def _shelf(source: Source, text: CalibrationText, calibrated: bool) -> Path:
+    """The cache's folder for models of this config. Finding it reads no weights."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mlxq"
+    return cache / f"search-{_hash(source.config, text.fingerprint(), calibrated, versions())}"
+
+
+def is_measured(source: Source, text: CalibrationText, calibrated: bool) -> bool:
+    shelf = _shelf(source, text, calibrated)
+    return any(shelf.glob("*/harms.json")) and (shelf / _hash(source.digest) / "harms.json").exists()
+
+
+def measure(
+    source: Source, walk: Schedule, text: CalibrationText, calibrated: bool, progress: Progress
+) -> dict[str, list[float]]:
+    """By module path, the harm of each of its `candidates`."""
+    key = _hash(source.digest)
+    folder = _shelf(source, text, calibrated) / key
+    if (folder / "harms.json").exists():
+        notice("Using the sensitivities that an earlier search measured.")
+        return read_json(folder / "harms.json")
+    with workspace(folder) as space:
+        space.claim(key)
+        windows = text.windows(source, space.root, progress)
+        if len(windows) < 2:
+            windows = windows[:, : windows.shape[1] // 2 * 2].reshape(2, -1)
+        held = max(1, len(windows) // (PROBE_SHARE + 1))
+        fit, probe = windows[:-held], windows[-held:]
+        measure_sensitivities(source, walk, probe, space.root, False, progress)
+        found = measure_harms(
+            source, walk, fit if calibrated else fit[:1], probe, calibrated, space.root, progress
+        )
+        if broken := [path for path, harm in found.items() if not mx.isfinite(harm).all()]:
+            space.clear()
+            raise MlxqError(f"The sensitivity of {broken[0]} is not finite. Check the source for NaN values.")
+        (space.staged / "harms.json").write_text(
+            json.dumps({path: harm.tolist() for path, harm in found.items()})
+        )
+        space.install()
+    return read_json(folder / "harms.json")

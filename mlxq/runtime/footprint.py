@@ -1,0 +1,103 @@
+"""The memory that a running model takes beside its weights, from shapes alone."""
+
+import copy
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.cache import ArraysCache, CacheList, make_prompt_cache
+
+from mlxq.layout import Layout
+from mlxq.runtime.settings import DEFAULTS
+
+_STEP = DEFAULTS["prefill_step_size"]
+_FUSED_HEADS = (64, 80, 128)
+"""The head sizes for which Metal's attention over a prompt never holds the scores."""
+_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts", "moe_k")
+
+
+def _leaves(caches: Sequence[Any]) -> Iterator[Any]:
+    for cache in caches:
+        yield from _leaves(cache.caches) if isinstance(cache, CacheList) else [cache]
+
+
+def _feed(cache: Any, tokens: int) -> None:
+    """Append the keys and values of `tokens` more tokens, lazily."""
+    if hasattr(cache, "maybe_trim_front"):
+        cache.maybe_trim_front()
+    cache.update_and_fetch(
+        *(mx.zeros((*a.shape[:2], tokens, a.shape[3]), a.dtype) for a in (cache.keys, cache.values))
+    )
+
+
+class Footprint:
+    """Asks the model's own cache objects, so windows, latent keys and recurrent states count as they are.
+
+    `model` may hold lazy zeros: nothing is computed.
+    """
+
+    def __init__(self, model: nn.Module, layout: Layout, config: Mapping[str, Any]) -> None:
+        self._model, self._layout = model, layout
+        self._config = config.get("text_config") or config
+        self._caches = self._after(2)
+
+    def _after(self, *steps: int) -> list[Any]:
+        caches = make_prompt_cache(self._model)
+        for tokens in steps:
+            self._model(mx.zeros((1, tokens), mx.int32), cache=caches)
+        return list(_leaves(caches))
+
+    def _cache_bytes(self, context: int) -> tuple[int, int]:
+        """The caches' bytes once they hold `context` tokens, and the most that they take on the way."""
+        if not all(isinstance(c, ArraysCache) or hasattr(c, "update_and_fetch") for c in self._caches):
+            nbytes = sum(cache.nbytes for cache in self._after(max(context - 1, 1), 1))
+            return nbytes, nbytes
+        # Recurrent layers take a step of Python for each token, so the caches are fed without the model.
+        final = most = 0
+        for cache in self._caches:
+            sizes = [cache.nbytes]
+            if getattr(cache, "keys", None) is not None:
+                cache = copy.deepcopy(cache)
+                while cache.offset < context:
+                    # As mlx-lm reads a prompt: whole steps, and the last token alone.
+                    _feed(cache, max(1, min(_STEP - cache.offset % _STEP, context - 1 - cache.offset)))
+                    sizes.append(cache.nbytes)
+            final, most = final + sizes[-1], most + max(sizes)
+        return final, most
+
+    def _activations(self, tokens: int) -> int:
+        """Twice the outputs of the widest block's matrices, for the elementwise steps between them."""
+        top_k = next((self._config[key] for key in _TOP_K if isinstance(self._config.get(key), int)), 8)
+        blocks: Counter[str] = Counter()
+        for module in self._layout.modules:
+            if not module.is_part and (block := re.match(r".*?\.\d+\.", module.path)):
+                stack = math.prod(module.shape[:-2])
+                used = min(stack, top_k) if module.role == "experts" else stack
+                blocks[block[0]] += used * module.shape[-2] * module.itemsize
+        return 2 * tokens * max(blocks.values(), default=0)
+
+    def _scores(self, tokens: int, context: int) -> int:
+        """One layer's attention scores, where no fused kernel avoids them."""
+        attending = [cache for cache in self._caches if getattr(cache, "keys", None) is not None]
+        capped = self._config.get("attn_logit_softcapping")
+        unfused = [
+            cache.keys
+            for cache in attending
+            if capped
+            or cache.keys.shape[-1] != cache.values.shape[-1]
+            or cache.keys.shape[-1] not in _FUSED_HEADS
+        ]
+        if not unfused:
+            return 0
+        heads = self._config.get("num_attention_heads") or unfused[0].shape[1]
+        return heads * tokens * context * unfused[0].itemsize
+
+    def at(self, context: int) -> tuple[int, int]:
+        """Bytes of the KV cache with `context` tokens in it, and of the work of reading them as a prompt."""
+        kv_cache, most = self._cache_bytes(context)
+        tokens = min(context, _STEP)
+        return kv_cache, most - kv_cache + self._activations(tokens) + self._scores(tokens, context)
