@@ -289,7 +289,7 @@ def test_dropped_names_stored_tensors_and_the_digest_covers_the_settings_file(tm
 
     folder, _ = make.make_pair(tmp_path, None, every(make.gptq, g_idx=False), "qwen2_vl", edit=add)
     (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 32}))
-    source = Source(folder)
+    source = Source(folder, text_only=True)
     tower = [
         f"visual.blocks.0.{n}"
         for n in ("attn.qkv.weight", "up_proj.qweight", "up_proj.qzeros", "up_proj.scales")

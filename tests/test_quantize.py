@@ -129,13 +129,6 @@ def test_a_rebuild_on_other_text_says_so(tmp_path, notices):
     assert notices().count("$calibration") == 1
 
 
-def test_what_is_dropped_is_named_and_not_claimed(tmp_path, notices):
-    source = make_model(tmp_path / "source", "qwen2_vl")
-    report = mlxq.quantize(source, "8bit", tmp_path / "out")
-    assert list(report["dropped"]) == ["visual.blocks.0.attn.qkv.weight"] and "visual.blocks.N" in notices()
-    assert "vision_config" not in json.loads((tmp_path / "out" / "config.json").read_text())
-
-
 def test_side_files_are_copied_and_stop_tokens_survive_a_byte_order_mark(tmp_path, notices):
     source = make_model(tmp_path / "source", shards=2)
     extra = {"LICENSE": b"Terms\r\n", "generation_config.json": b'\xef\xbb\xbf{"eos_token_id": [256, 7]}'}

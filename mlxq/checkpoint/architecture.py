@@ -18,6 +18,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm import utils as mlx_lm_utils
 
+from mlxq.checkpoint import vlm
 from mlxq.checkpoint.location import copy_unmarked, has_mark, side_files
 from mlxq.checkpoint.tensors import read_json, refuse_pointer
 from mlxq.errors import MlxqError
@@ -88,10 +89,22 @@ def _classes(folder: Path, config: Config) -> tuple[Any, Any]:
     try:
         return mlx_lm_utils._get_classes(config)
     except (ValueError, AttributeError) as error:
+        if vlm.has_tower(config):
+            vlm.require(f"mlx-lm does not know {config['model_type']!r}, so this model")
+        if vlm.knows(config):
+            return vlm.TextModel, vlm.TextArguments
         raise MlxqError(
             f"{folder / 'config.json'}: mlx-lm does not know the architecture {config['model_type']!r}. "
             f"Upgrade mlx-lm, or use {command('export')}, which needs no architecture."
         ) from error
+
+
+def needs_vlm(config: Config) -> bool:
+    """Whether mlx-lm lacks the architecture, so that only mlx-vlm can run it."""
+    try:
+        return not config.get("model_file") and not mlx_lm_utils._get_classes(config)
+    except (ValueError, AttributeError, KeyError):
+        return True
 
 
 def model_builder(folder: Path, config: Config, trust_remote_code: bool) -> Callable[[Config], nn.Module]:
@@ -134,11 +147,13 @@ def _readable(folder: Path) -> Iterator[Path]:
 
 
 def load_stock(folder: Path, trust_remote_code: bool = False) -> nn.Module:
-    """The folder as stock mlx-lm loads it, lazily."""
-    _require_trust(folder, read_json(folder / "config.json"), trust_remote_code)
+    """The folder as stock mlx-lm loads it, lazily; or the text model of an architecture of mlx-vlm's."""
+    _require_trust(folder, config := read_json(folder / "config.json"), trust_remote_code)
+    classes = _classes(folder, config) if needs_vlm(config) else None
+    options = {"get_model_classes": lambda config: classes} if classes else {}
     try:
         with _no_bytecode(), _readable(folder) as path:
-            return mlx_lm_utils.load_model(path, lazy=True, trust_remote_code=trust_remote_code)[0]
+            return mlx_lm_utils.load_model(path, lazy=True, trust_remote_code=trust_remote_code, **options)[0]
     except Exception as error:
         raise MlxqError(f"mlx-lm cannot load {folder}: {summary(error)}") from error
 

@@ -3,37 +3,55 @@
 import copy
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
-from mlxq.checkpoint.architecture import Config
+from mlxq.checkpoint import vlm
+from mlxq.checkpoint.architecture import Config, needs_vlm
 from mlxq.grid import Grid
-from mlxq.layout import Layout
+from mlxq.layout import Layout, ModuleInfo
 
-_TOWERS = {"vision_config": r"vis(ion|ual)", "audio_config": r"audio"}
+_TOWERS = {"vision_config": r"vis(ion|ual)|image|vit|vpm", "audio_config": r"audio"}
 """Config sections, and what the names of their tensors hold."""
 
-_MTP_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules", "num_mtp_layers")
+MTP_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules", "num_mtp_layers")
+_MTP_BLOCK = "mtplx_mtp_quantization"
+"""Where MTPLX and mlx-vlm read the settings of a quantized MTP head."""
+
+
+def _block(modules: list[ModuleInfo], grids: Mapping[str, Grid]) -> Config:
+    """The settings of most weights, and an entry for each quantized module."""
+    weights: Counter[Grid] = Counter()
+    entries = {}
+    for module in modules:
+        weights[grid := grids[module.path]] += module.size
+        entries |= {path: grid.entry() for path in (module.path, module.alias) if path}
+    return weights.most_common(1)[0][0].entry() | entries
 
 
 def output_config(source: Config, layout: Layout, grids: Mapping[str, Grid]) -> Config:
-    """The source's config with the quantization, less its claims to parts that mlx-lm does not load."""
-    config = copy.deepcopy(source)
+    """The source's config with the quantization, less its claims to parts that the folder does not hold."""
+    roles = {part.role for part in (*layout.modules, *layout.others)}  # type: ignore[attr-defined]
+    config = vlm.respelled(source) if roles & vlm.SECTIONS.keys() else copy.deepcopy(source)
     config.pop("_name_or_path", None)
     names = [module.path for module in layout.modules] + [tensor.name for tensor in layout.others]
-    for section, pattern in _TOWERS.items():
-        if not any(re.search(pattern, name) for name in names):
+    for role, section in vlm.SECTIONS.items():
+        # mlx-vlm builds a model from every section, and then disables the towers that have no weights.
+        if role not in roles and not needs_vlm(config) and not _mentions(names, section):
             config.pop(section, None)
-    if not any(re.search("mtp|nextn", name) for name in names):
+    if "mtp" not in roles and not any(re.search("mtp|nextn", name) for name in names):
         for part in (config, config.get("text_config") or {}):
-            part.update({key: 0 for key in _MTP_COUNTS if part.get(key)})
-    if grids:
-        weights: Counter[Grid] = Counter()
-        for module in layout.modules:
-            if module.path in grids:
-                weights[grids[module.path]] += module.size
-        block = weights.most_common(1)[0][0].entry() | {path: grid.entry() for path, grid in grids.items()}
-        config["quantization"] = config["quantization_config"] = block
+            part.update({key: 0 for key in MTP_COUNTS if part.get(key)})
+    quantized = [module for module in layout.modules if module.path in grids]
+    if quantized:
+        config["quantization"] = config["quantization_config"] = _block(quantized, grids)
+    config.pop(_MTP_BLOCK, None)
+    if heads := [module for module in quantized if module.role == "mtp"]:
+        config[_MTP_BLOCK] = _block(heads, grids) | {"prequantized": True, "policy": "all"}
     return config
+
+
+def _mentions(names: Iterable[str], section: str) -> bool:
+    return any(re.search(_TOWERS[section], name) for name in names)
 
 
 def is_entry(entry: object) -> bool:
@@ -45,8 +63,8 @@ def is_entry(entry: object) -> bool:
 def portability_findings(config: Config, names: set[str]) -> Iterator[str]:
     """What in `config` would break a loader other than mlx-lm, given the stored tensors' names."""
     quantized = {name.removesuffix(".scales") for name in names if name.endswith(".scales")}
-    for section, pattern in _TOWERS.items():
-        if config.get(section) and not any(re.search(pattern, name) for name in names):
+    for section in _TOWERS:
+        if config.get(section) and not _mentions(names, section) and not needs_vlm(config):
             yield f"config.json has {section}, but the folder holds no such tower"
     block = config.get("quantization")
     if not isinstance(block, dict):
@@ -58,8 +76,11 @@ def portability_findings(config: Config, names: set[str]) -> Iterator[str]:
         yield "config.json: quantization_config does not mirror quantization"
     if missing := sorted(field for field in fields if block.get(field) is None):
         yield f"config.json: quantization lacks {', '.join(missing)}"
+    # mlx-vlm may know a module under another prefix.
+    leaves = {path.rpartition(".")[2] for path in quantized} if vlm.has_tower(config) else set()
     for key in sorted(set(block) - fields - quantized):
-        yield f"config.json: quantization holds {key}, which is not a quantized module"
+        if not (is_entry(block[key]) and key.rpartition(".")[2] in leaves):
+            yield f"config.json: quantization holds {key}, which is not a quantized module"
     for path in sorted(quantized):
         if not is_entry(block.get(path)):
             yield f"config.json: {path} needs an entry of exactly group_size, bits and mode"

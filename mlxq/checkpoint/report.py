@@ -60,6 +60,9 @@ class Report(TypedDict):
     """By source tensor, why the folder does not hold it."""
     files: dict[str, str]
     """SHA-256 of each file but the report, the card and saved evaluations."""
+    parts: NotRequired[dict[str, int]]
+    """The bytes of each of `vision`, `audio` and `mtp` that the folder holds."""
+    text_only: NotRequired[bool]
 
 
 def read_report(folder: Path) -> Report:

@@ -7,7 +7,8 @@ the finished steps with a checksum of each tensor; a later run keeps the steps w
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,18 @@ import numpy as np
 from mlxq.checkpoint.tensors import DTYPES, INDEX, Entry, entry_of
 
 SHARD_BYTES = 5 << 30
+
+
+@dataclass(frozen=True)
+class Sidecar:
+    """A safetensors file beside the shards, which mlx-lm does not read."""
+
+    name: str
+    entries: Mapping[str, Entry]
+    indexed: bool = True
+    format: str = "mlx"
+    copies: Mapping[str, str] = field(default_factory=dict)
+    """Tensors of the shards that it holds again, and their names in it."""
 
 
 def raw_bytes(array: mx.array) -> memoryview:
@@ -39,9 +52,16 @@ def _split(entries: Mapping[str, Entry]) -> dict[str, list[str]]:
     return {f"model-{i:05d}-of-{len(groups):05d}.safetensors": g for i, g in enumerate(groups, 1)}
 
 
-def _lay_out(path: Path, entries: Mapping[str, Entry]) -> dict[str, int]:
+def _files(entries: Mapping[str, Entry], sidecars: Sequence[Sidecar]) -> list[Sidecar]:
+    shards = [
+        Sidecar(shard, {name: entries[name] for name in names}) for shard, names in _split(entries).items()
+    ]
+    return [*shards, *sidecars]
+
+
+def _lay_out(path: Path, entries: Mapping[str, Entry], format: str = "mlx") -> dict[str, int]:
     """Write a shard's header, leave a hole for its data, and return where each tensor starts in the file."""
-    header: dict[str, Any] = {"__metadata__": {"format": "mlx"}}
+    header: dict[str, Any] = {"__metadata__": {"format": format}}
     end = 0
     # Widest items first keeps every tensor aligned.
     for name, entry in sorted(entries.items(), key=lambda item: -DTYPES[item[1].dtype].size):
@@ -56,27 +76,31 @@ def _lay_out(path: Path, entries: Mapping[str, Entry]) -> dict[str, int]:
     return {name: 8 + len(text) + header[name]["data_offsets"][0] for name in entries}
 
 
-def write_empty_shards(folder: Path, entries: Mapping[str, Entry]) -> None:
+def write_empty_shards(folder: Path, entries: Mapping[str, Entry], sidecars: Sequence[Sidecar] = ()) -> None:
     """The shards that `ShardWriter` would write, as sparse files: all zeros, and no disk taken."""
-    for shard, names in _split(entries).items():
-        _lay_out(folder / shard, {name: entries[name] for name in names})
+    for file in _files(entries, [sidecar for sidecar in sidecars if sidecar.indexed]):
+        _lay_out(folder / file.name, file.entries, file.format)
 
 
 class ShardWriter:
     """Writes `entries` into `folder`, under names that no loader reads until `finish`."""
 
-    def __init__(self, folder: Path, journal: Path, entries: Mapping[str, Entry]) -> None:
-        self._folder, self._journal, self.entries = folder, journal, entries
+    def __init__(
+        self, folder: Path, journal: Path, entries: Mapping[str, Entry], sidecars: Sequence[Sidecar] = ()
+    ) -> None:
+        self._folder, self._journal, self._files = folder, journal, _files(entries, sidecars)
+        self.entries = {name: entry for file in self._files for name, entry in file.entries.items()}
+        self._copies = {name: copy for file in sidecars for name, copy in file.copies.items()}
         self._places: dict[str, tuple[str, int]] = {}
         self._pending: dict[str, int] = {}
         self._written: set[str] = set()
         self.steps: list[dict[str, Any]] = []
         """What was given to `commit` for each finished step, in this run or an earlier one."""
-        for shard, names in _split(entries).items():
-            if (folder / shard).exists():
-                (folder / shard).rename(self._part(shard))
-            offsets = _lay_out(self._part(shard), {name: entries[name] for name in names})
-            self._places |= {name: (shard, offset) for name, offset in offsets.items()}
+        for file in self._files:
+            if (folder / file.name).exists():
+                (folder / file.name).rename(self._part(file.name))
+            offsets = _lay_out(self._part(file.name), file.entries, file.format)
+            self._places |= {name: (file.name, offset) for name, offset in offsets.items()}
         self._recover()
 
     def _part(self, shard: str) -> Path:
@@ -116,6 +140,8 @@ class ShardWriter:
             file.write(data)
         self._pending[name] = zlib.crc32(data)
         self._written.add(name)
+        if name in self._copies:
+            self.write(self._copies[name], array)
 
     def load(self) -> dict[str, mx.array]:
         """The tensors written so far, lazily."""
@@ -134,8 +160,13 @@ class ShardWriter:
     def finish(self, parameters: int) -> None:
         """Write the index, and give the shards their real names."""
         assert self._written == set(self.entries), set(self.entries) - self._written
-        files = {name: self._places[name][0] for name in sorted(self._places)}
-        totals = {"total_size": sum(e.nbytes for e in self.entries.values()), "total_parameters": parameters}
+        files = dict(
+            sorted((name, file.name) for file in self._files if file.indexed for name in file.entries)
+        )
+        totals = {
+            "total_size": sum(self.entries[name].nbytes for name in files),
+            "total_parameters": parameters,
+        }
         (self._folder / INDEX).write_text(json.dumps({"metadata": totals, "weight_map": files}, indent=4))
-        for shard in sorted(set(files.values())):
-            self._part(shard).rename(self._folder / shard)
+        for file in self._files:
+            self._part(file.name).rename(self._folder / file.name)

@@ -12,6 +12,7 @@ from mlx.utils import tree_flatten
 
 from mlxq.checkpoint.architecture import model_builder, read_config, sanitize, summary
 from mlxq.checkpoint.location import locate, side_files
+from mlxq.checkpoint.parts import Parts, names_apart
 from mlxq.checkpoint.readers.carry import Carrier
 from mlxq.checkpoint.readers.contents import Contents, float_config
 from mlxq.checkpoint.readers.exported import find_manifest
@@ -38,12 +39,18 @@ class Source:
     """A folder or Hub model as floating-point weights under their names after `sanitize()`.
 
     Opening one reads headers only. `weights` and `load` give fresh lazy arrays on each call, so a caller
-    that drops what it has used holds no more than it is working on.
+    that drops what it has used holds no more than it is working on. `load` gives the text model;
+    `weights` has the towers and the MTP head too, unless `text_only`.
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False
+        self,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        text_only: bool = False,
     ) -> None:
+        self.text_only = text_only
         self.location = locate(model, revision)
         self.location.require_model()
         self.folder = self.location.folder
@@ -57,6 +64,7 @@ class Source:
             return {name: array.shape for name, array in tree_flatten(build(config).parameters())}
 
         self._contents = Contents(self.location, stated, shapes)
+        self._apart = names_apart(self.location, self._contents)
 
     @cached_property
     def stored_grids(self) -> dict[str, Grid]:
@@ -80,20 +88,27 @@ class Source:
                 f"({kinds}). They are dequantized, and stay so unless a recipe names them; "
                 "rounded again, the errors add up."
             )
-        return grids
+        return grids | self.parts.stored_grids
 
     def stored(self, path: str, grid: Grid) -> Packed | None:
         """The module's own codes on `grid`, if the source is quantized and they carry over unrounded."""
+        if path in self.parts.stored_grids:
+            return self.parts.stored(path, grid)
         return self._carrier.packed(f"{path}.weight", grid) if path in self.stored_grids else None
 
     @cached_property
     def _carrier(self) -> Carrier:
-        return Carrier(self._contents, self._origins, lambda t: sanitize(self.build(self.config), t))
+        return Carrier(
+            self._contents, self._origins, lambda t: sanitize(self.build(self.config), self._shown(t))
+        )
+
+    def _shown(self, tensors: dict[str, mx.array]) -> dict[str, mx.array]:
+        return {name: array for name, array in tensors.items() if name not in self._apart}
 
     def _sanitized(self, model: nn.Module, tensors: dict[str, mx.array]) -> dict[str, mx.array]:
         """Run `sanitize()` once over the whole checkpoint, and put the result into `model`."""
         try:
-            weights = sanitize(model, tensors)
+            weights = sanitize(model, self._shown(tensors))
             model.load_weights(list(weights.items()))
         except Exception as error:
             raise MlxqError(
@@ -109,7 +124,7 @@ class Source:
         return model
 
     def weights(self) -> dict[str, mx.array]:
-        return dict(tree_flatten(self.load().parameters()))
+        return dict(tree_flatten(self.load().parameters())) | self.parts.weights()
 
     @cached_property
     def _origins(self) -> dict[str, Origin]:
@@ -117,12 +132,24 @@ class Source:
         return lineage(tensors, self._sanitized(self.build(self.config), tensors))
 
     @cached_property
+    def _unused(self) -> set[str]:
+        return self._contents.entries.keys() - {
+            n for origin in self._origins.values() for n in origin.sources
+        }
+
+    @cached_property
+    def parts(self) -> Parts:
+        """The towers and the MTP head."""
+
+        def text() -> dict[str, mx.array]:
+            return dict(tree_flatten(self.load(shapes_only=True).parameters()))
+
+        return Parts(self.location, self.config, self._contents, () if self.text_only else self._unused, text)
+
+    @cached_property
     def dropped(self) -> list[str]:
         """The checkpoint's tensors that no weight is made from."""
-        contents = self._contents
-        unused = contents.entries.keys() - {
-            name for origin in self._origins.values() for name in origin.sources
-        }
+        contents, unused = self._contents, self._unused - self.parts.kept
         parts = (contents.encoded[name].parts if name in contents.encoded else (name,) for name in unused)
         return sorted([*contents.ignored, *(part for names in parts for part in names)])
 

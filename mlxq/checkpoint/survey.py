@@ -137,7 +137,7 @@ def survey(source: Source) -> Layout:
         for name, array in tree_flatten(model.parameters())
         if name not in taken
     ]
-    return Layout(tuple(infos), tuple(others))
+    return source.parts.extend(Layout(tuple(infos), tuple(others)))
 
 
 def dropped_notes(source: Source) -> list[str]:
@@ -146,10 +146,11 @@ def dropped_notes(source: Source) -> list[str]:
         ".".join(re.sub(r"(?<=\.)\d+(?=\.)", "N", name).split(".")[:4]) for name in source.dropped
     )
     if not parts:
-        return []
+        return source.parts.notes()
     named = [f"{part} ({count})" for part, count in parts.most_common(8)]
     more = f", and {len(parts) - 8} more kinds" if len(parts) > 8 else ""
     return [
         f"mlx-lm does not load {len(source.dropped)} of the source's tensors, so they are left out: "
-        f"{', '.join(named)}{more}."
+        f"{', '.join(named)}{more}.",
+        *source.parts.notes(),
     ]

@@ -16,6 +16,8 @@ from mlxq.progress import notice
 
 INDEX = "model.safetensors.index.json"
 SHARD_PATTERN = "model*.safetensors"
+TOWERS_FILE = "towers.safetensors"
+MTP_FILE = "mtp.safetensors"
 MAX_HEADER_BYTES = 100_000_000
 GGUF_REMEDY = (
     "GGUF is llama.cpp's format, which mlxq does not read. "
@@ -152,6 +154,8 @@ def choose_shards(folder: Path, present: Sequence[str]) -> tuple[list[str], list
         raise MlxqError(f"{folder} holds GGUF files. {GGUF_REMEDY}")
     if not shards:
         raise MlxqError(f"{folder} has no safetensors weights. Convert the model to safetensors first.")
+    if MTP_FILE in found and MTP_FILE not in shards:
+        shards = [*shards, MTP_FILE]
     return shards, [name for name in found if name not in shards]
 
 

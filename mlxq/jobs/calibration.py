@@ -74,6 +74,7 @@ def prepare_calibration(
     text = calibration_text(source, options.calibration, options.calibration_tokens, recorded)
     walk = schedule(source)
     excluded = {path: walk.excluded[path] for path in wanted if path in walk.excluded}
+    excluded |= {m.path: "no text runs it" for m in plan.layout.modules if m.is_part and m.path in wanted}
     excluded |= {
         path: f"{grid.mode} is a floating-point mode"
         for path, grid in wanted.items()

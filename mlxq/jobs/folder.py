@@ -124,7 +124,7 @@ def make_report(
         },
         "method": header["$method"],
         "calibration": header.get("$calibration"),
-        "versions": versions(),
+        "versions": versions() | ({"mlx-vlm": tried} if (tried := source.parts.tried_with) else {}),
         "inputs": inputs,
         "parameters": plan.layout.size,
         "bytes": plan.nbytes,
@@ -135,6 +135,8 @@ def make_report(
         "notes": [*plan.notes, *_closing_notes(source, plan, steps, solved, fallbacks)],
         "dropped": dict.fromkeys(source.dropped, DROPPED),
         "files": {},
+        "parts": plan.part_bytes,
+        "text_only": source.text_only,
     }
     return cast(Report, report)
 

@@ -63,6 +63,7 @@ class Run:
         text = self.calibration and self.calibration.fingerprint()
         header = {key: value for key, value in self.header.items() if key != "$description"}
         parts = [self.source.digest, resolved_recipe(self.plan), header, text, folder.versions()]
+        parts += sorted(self.source.parts.roles)
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     @property
@@ -95,7 +96,8 @@ class Run:
         space.claim(self.inputs)
         folder.stage_side_files(source, plan, space.staged)
         grids = folder.grids_of(plan)
-        writer = ShardWriter(space.staged, space.root / "journal", output_entries(source, grids))
+        sidecars = source.parts.sidecars(plan.layout, grids)
+        writer = ShardWriter(space.staged, space.root / "journal", output_entries(source, grids), sidecars)
         if writer.steps:
             notice(f"Going on with the unfinished run for {space.output.name}.")
         rounder = Rounder(source, grids, writer, progress)

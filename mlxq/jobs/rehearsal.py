@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
+from mlxq.checkpoint import vlm
 from mlxq.checkpoint.architecture import load_stock, load_tokenizer, summary
 from mlxq.checkpoint.shards import write_empty_shards
 from mlxq.checkpoint.source import Source
@@ -32,9 +33,11 @@ def rehearse(source: Source, plan: Plan, header: dict[str, Any], output: Path) -
     with tempfile.TemporaryDirectory(prefix="mlxq-") as name:
         folder = Path(name)
         stage_side_files(source, plan, folder)
-        write_empty_shards(folder, output_entries(source, grids))
+        write_empty_shards(folder, output_entries(source, grids), source.parts.sidecars(plan.layout, grids))
         try:
             _reload(folder, source.trust_remote_code)
+            if source.parts.tried_with:
+                vlm.load_model(folder, source.trust_remote_code)
         except Exception as error:
             load_tokenizer(source.folder, source.trust_remote_code)  # names the source, if the fault is there
             raise MlxqError(

@@ -1,6 +1,6 @@
 """The audit of a folder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import count
@@ -9,6 +9,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxq.calibration.walk import streamed_logits, trace
+from mlxq.checkpoint import vlm
 from mlxq.checkpoint.architecture import blocks_of, load_stock, load_tokenizer, summary
 from mlxq.checkpoint.config import is_entry, portability_findings
 from mlxq.checkpoint.proof import is_lossless
@@ -17,9 +18,11 @@ from mlxq.checkpoint.source import Source, sha256
 from mlxq.checkpoint.survey import is_expert_stack
 from mlxq.checkpoint.tensors import (
     INDEX,
+    MTP_FILE,
     SHARD_PATTERN,
+    TOWERS_FILE,
+    Entry,
     load_tensors,
-    merge_headers,
     read_header,
     read_index,
     read_json,
@@ -28,30 +31,39 @@ from mlxq.device.kernels import batch_kernels
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
 from mlxq.jobs.inputs import PathLike
+from mlxq.jobs.longrun import long_run
 from mlxq.packing import Packed, take_packed
 from mlxq.progress import Progress, notice, silent
 from mlxq.solvers.plain import is_finite, overflows, relative_error
 from mlxq.wording import command
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Verification:
     findings: list[str]
     """Empty for a sound folder."""
     checks: list[str]
     """The checks that found nothing."""
 
+    def __repr__(self) -> str:
+        first = f", first: {self.findings[0]}" if self.findings else ""
+        return f"<Verification: {len(self.checks)} checks passed, {len(self.findings)} findings{first}>"
 
-def _tensors(folder: Path) -> dict[str, mx.array]:
-    headers = {path.name: read_header(path) for path in sorted(folder.glob(SHARD_PATTERN))}
-    return load_tensors(folder, merge_headers(folder, headers))
+
+def _headers(folder: Path, *patterns: str) -> dict[str, dict[str, Entry]]:
+    return {path.name: read_header(path) for pattern in patterns for path in sorted(folder.glob(pattern))}
 
 
-def _grids(folder: Path) -> dict[str, Grid]:
-    """The config's well-formed entries. `portability_findings` speaks of the others."""
+def _tensors(folder: Path, sidecars: tuple[str, ...] = (TOWERS_FILE, MTP_FILE)) -> dict[str, mx.array]:
+    headers = _headers(folder, SHARD_PATTERN, *sidecars).items()
+    return load_tensors(folder, {name: (file, e) for file, entries in headers for name, e in entries.items()})
+
+
+def _grids(folder: Path, tensors: Mapping[str, mx.array]) -> dict[str, Grid]:
+    """The config's well-formed entries of stored modules. `portability_findings` speaks of the others."""
     block = read_json(folder / "config.json").get("quantization")
     entries = block.items() if isinstance(block, dict) else ()
-    return {path: Grid(**entry) for path, entry in entries if is_entry(entry)}
+    return {path: Grid(**entry) for path, entry in entries if is_entry(entry) and f"{path}.weight" in tensors}
 
 
 def checksum_findings(folder: Path, report: Report) -> Iterator[str]:
@@ -65,7 +77,7 @@ def checksum_findings(folder: Path, report: Report) -> Iterator[str]:
 
 
 def _index_findings(folder: Path) -> Iterator[str]:
-    shards = {path.name: read_header(path) for path in sorted(folder.glob(SHARD_PATTERN))}
+    shards = _headers(folder, SHARD_PATTERN, TOWERS_FILE)
     if (index := read_index(folder)) is None:
         yield f"{INDEX} is missing"
         return
@@ -75,16 +87,17 @@ def _index_findings(folder: Path) -> Iterator[str]:
     for shard, entries in shards.items():
         listed = {name for name, file in index.items() if file == shard}
         if not listed:
-            yield f"{shard} is not in the index, and mlx-lm would merge it in"
+            harm = "mlx-vlm would not find it" if shard == TOWERS_FILE else "mlx-lm would merge it in"
+            yield f"{shard} is not in the index, and {harm}"
         elif odd := sorted(listed ^ set(entries)):
             yield f"{shard} and the index disagree on {odd[0]}"
 
 
 def _config_findings(folder: Path, report: Report | None) -> Iterator[str]:
-    tensors, grids = _tensors(folder), _grids(folder)
+    grids = _grids(folder, tensors := _tensors(folder))
     yield from portability_findings(read_json(folder / "config.json"), set(tensors))
     for path, grid in grids.items():
-        if f"{path}.scales" not in tensors or f"{path}.weight" not in tensors:
+        if f"{path}.scales" not in tensors:
             continue
         words, groups = tensors[f"{path}.weight"].shape[-1], tensors[f"{path}.scales"].shape[-1]
         if words * 32 != groups * grid.group_size * grid.bits:
@@ -94,21 +107,33 @@ def _config_findings(folder: Path, report: Report | None) -> Iterator[str]:
             yield f"config.json and {REPORT} disagree on {path}"
 
 
+def _copies(tensors: Mapping[str, mx.array]) -> list[str]:
+    """Scales and biases with no weight: mlx-vlm takes Gemma 3's head from the embedding, but for those."""
+    stems = {name: name.rpartition(".")[0] for name in tensors if name.endswith((".scales", ".biases"))}
+    return [name for name, stem in stems.items() if f"{stem}.weight" not in tensors and "lm_head" in stem]
+
+
 def _value_findings(folder: Path) -> Iterator[str]:
     tensors = _tensors(folder)
-    for path, grid in _grids(folder).items():
+    for name in _copies(tensors):
+        leaf = name.rpartition(".")[2]
+        originals = (array for other, array in tensors.items() if other.endswith(f".embed_tokens.{leaf}"))
+        if not any(mx.array_equal(tensors[name], original) for original in originals):
+            yield f"{name} has no weight, and is no copy of the embedding's {leaf}"
+    for path, grid in _grids(folder, tensors).items():
         packed = take_packed(tensors, path, grid)
         mx.eval(packed.scales, packed.biases)
         if overflows(packed):
             yield f"{path} dequantizes to NaN or infinity"
     for name in [name for name, array in tensors.items() if mx.issubdtype(array.dtype, mx.floating)]:
         mx.eval(array := tensors.pop(name))
-        if not is_finite(array):
+        # A scalar may be a clipping bound, for which infinity means none.
+        if not is_finite(array) and (array.ndim or mx.isnan(array)):
             yield f"{name} holds NaN or infinite values"
 
 
 def changed_on_load(folder: Path, trust_remote_code: bool) -> Iterator[str]:
-    model, stored = load_stock(folder, trust_remote_code), _tensors(folder)
+    model, stored = load_stock(folder, trust_remote_code), _tensors(folder, sidecars=())
     loaded = model.sanitize(dict(stored)) if hasattr(model, "sanitize") else {}
     for name in [name for name in loaded if name in stored and loaded[name] is not stored[name]]:
         before, after = stored.pop(name), loaded.pop(name)
@@ -134,8 +159,15 @@ def loading_findings(folder: Path, trust_remote_code: bool, progress: Progress) 
         )
         if not is_finite(logits):
             yield "a forward pass gives NaN or infinite logits"
-    except (ValueError, RuntimeError, TypeError, LookupError, AttributeError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
         yield f"a forward pass fails: {summary(error)}"
+
+
+def _tower_findings(folder: Path, trust_remote_code: bool) -> Iterator[str]:
+    try:
+        vlm.load_model(folder, trust_remote_code)
+    except Exception as error:
+        yield f"mlx-vlm cannot load the folder: {summary(error)}"
 
 
 def _tokenizer_findings(folder: Path, trust_remote_code: bool) -> Iterator[str]:
@@ -163,7 +195,9 @@ def _claim_finding(source: Source, path: str, weight: mx.array, packed: Packed, 
 def _source_findings(
     folder: Path, source: Source, report: Report | None, progress: Progress
 ) -> Iterator[str]:
-    tensors, grids, weights = _tensors(folder), _grids(folder), source.weights()
+    grids, weights = _grids(folder, tensors := _tensors(folder)), source.weights()
+    for name in _copies(tensors):
+        del tensors[name]
     for name in sorted(set(source.dropped) ^ set(report["dropped"])) if report else ():
         yield f"the source and {REPORT} disagree on whether {name} was dropped"
     total = len(weights)
@@ -186,6 +220,7 @@ def _source_findings(
     yield from (f"{name} comes from no tensor of the source" for name in sorted(tensors))
 
 
+@long_run()
 def verify(
     folder: PathLike = "mlx_model",
     source: PathLike | None = None,
@@ -227,9 +262,19 @@ def verify(
     check("finite values", _value_findings(folder))
     check("tokenizer", _tokenizer_findings(folder, trust_remote_code))
     check("reload and forward pass", loading_findings(folder, trust_remote_code, progress))
+    if (folder / TOWERS_FILE).exists():
+        if not vlm.installed():
+            notice(f"The towers are not loaded, since that needs mlx-vlm: {vlm.INSTALL}")
+        elif report is None or "mlx-vlm" in report["versions"]:
+            check("reload with towers", _tower_findings(folder, trust_remote_code))
+        elif finding := next(_tower_findings(folder, trust_remote_code), None):
+            notice(f"{REPORT} does not claim that the towers load, and {finding}")
+        else:
+            result.checks.append("reload with towers")
     if source is not None:
         if report and report["source"].get("repo") == str(source) and not Path(source).is_dir():
             revision = revision or report["source"]["revision"]
-        original = Source(source, revision, trust_remote_code)
+        has_parts = report.get("parts") if report else _headers(folder, TOWERS_FILE, MTP_FILE)
+        original = Source(source, revision, trust_remote_code, text_only=not has_parts)
         check("lossless claims and source tensors", _source_findings(folder, original, report, progress))
     return result

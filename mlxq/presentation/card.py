@@ -64,7 +64,7 @@ def _metadata(report: Report, source_folder: Path | None) -> dict[str, Any]:
     base = report["source"]["repo"]
     return ModelCardData(
         library_name="mlx",
-        pipeline_tag="text-generation",
+        pipeline_tag="image-text-to-text" if "vision" in report.get("parts", {}) else "text-generation",
         tags=["mlx", "mlxq"],
         base_model=base,
         base_model_relation="quantized" if base else None,

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mlxq.checkpoint.architecture import needs_vlm
 from mlxq.checkpoint.report import Report
 from mlxq.grid import Grid
 from mlxq.presentation.markdown import code
+from mlxq.presentation.parts import part_runtimes
 from mlxq.recipe import name_paths
 
 _READ = "read from its source or bug reports, not run"
@@ -45,10 +47,17 @@ def runtime_rows(report: Report, config: Mapping[str, Any]) -> list[tuple[str, s
             "Yes" + (", with `--trust-remote-code`" if own_code else ""),
             "mlxq loads each folder that it writes with mlx-lm" + (f" ({tried})" if tried else ""),
         ),
+        *part_runtimes(report),
         ("LM Studio", foreign or known + tower, _READ),
         ("mlx-swift-lm", foreign or known, _READ),
         ("Ollama", foreign or _ollama(set(grids.values())) or known, f"{_READ} (August 2026)"),
     ]
+    if needs_vlm(dict(config)):
+        rows[0] = (
+            "mlx-lm",
+            "No: it lacks the architecture. mlxq runs it through mlx-vlm",
+            f"tried ({tried})",
+        )
     if unlike := _unlike_gate_and_up(grids, report):
         reason = f"No: {code(name_paths(unlike, grids, limit=2))} and its `up_proj` differ in format"
         rows.append(("Loaders that fuse gate and up projections", reason, _READ.replace("its", "their")))

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
+from mlxq.checkpoint.architecture import needs_vlm
 from mlxq.checkpoint.report import RECIPE, REPORT, Report
 from mlxq.grid import Grid
 from mlxq.presentation.markdown import code, shell, table, text
+from mlxq.presentation.parts import parts_section, vlm_usage
 from mlxq.presentation.runtimes import runtime_rows
 from mlxq.recipe.fold import fold_paths, join_siblings, name_paths
 
@@ -53,14 +55,17 @@ def _overview(report: Report, recipe: Json) -> Iterator[str]:
         yield f"Left out of the source's tensors: {code(name_paths(dropped))}. `{REPORT}` says why."
 
 
-def _usage(repo: str | None, flags: str) -> Iterator[str]:
+def _usage(report: Report, config: Json, repo: str | None, flags: str) -> Iterator[str]:
     model = shlex.quote(repo or ".")
     yield "## Run it"
     if not repo:
         yield "In this folder:"
-    yield shell(
-        "pip install mlx-lm", f'mlx_lm.generate --model {model}{flags} --prompt "Why is the sky blue?"'
-    )
+    if needs_vlm(dict(config)):
+        yield vlm_usage(report, repo, flags)
+    else:
+        yield shell(
+            "pip install mlx-lm", f'mlx_lm.generate --model {model}{flags} --prompt "Why is the sky blue?"'
+        )
     yield (
         "mlxq runs it too, and is much faster on a Linux CPU: "
         f"{code(f'mlxq generate {model}{flags}')}, `mlxq chat` or `mlxq serve`."
@@ -113,6 +118,7 @@ def _recipe(report: Report) -> Iterator[str]:
 def _rebuilding(report: Report, repo: str | None, flags: str) -> Iterator[str]:
     source, own_text = report["source"], (report["calibration"] or {}).get("text") == "files"
     command = f"mlxq quantize {'' if source['repo'] else 'SOURCE '}--recipe {RECIPE}"
+    command += " --text-only" if report.get("text_only") else ""
     fetch = [f"hf download {shlex.quote(repo)} {RECIPE} --local-dir ."] if repo else []
     versions = ", ".join(code(f"{name} {version}") for name, version in sorted(report["versions"].items()))
     yield "## Rebuild it"
@@ -129,7 +135,8 @@ def card_body(report: Report, config: Json, recipe: Json, evaluation: Json | Non
     flags = " --trust-remote-code" if config.get("model_file") else ""
     parts = [
         *_overview(report, recipe),
-        *_usage(repo, flags),
+        *_usage(report, config, repo, flags),
+        *parts_section(report, config, repo, flags),
         *(_quality(evaluation) if evaluation else ()),
         *_recipe(report),
         "## Runtimes",

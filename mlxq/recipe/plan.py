@@ -1,6 +1,6 @@
 """A recipe and a model's shapes make a plan: the grid of every module, and the exact size."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,6 +56,18 @@ class Plan:
         return 8 * self.nbytes / max(self.layout.size, 1)
 
     @property
+    def part_bytes(self) -> dict[str, int]:
+        """The bytes of each tower and of the MTP head, by role. They are part of `nbytes`."""
+        sizes = Counter[str]()
+        for role, nbytes in (
+            *((r.module.role, r.nbytes) for r in self.rows),
+            *((t.role, t.nbytes) for t in self.layout.others),
+        ):
+            if role in PART_ROLES:
+                sizes[role] += nbytes
+        return dict(sizes)
+
+    @property
     def settled(self) -> bool:
         """Whether every grid is known without reading the weights."""
         return not any(row.open_bits or row.open_group for row in self.rows)
@@ -74,6 +86,7 @@ class Plan:
             "bits_per_weight": self.bits_per_weight,
             "settled": self.settled,
             "other_bytes": sum(tensor.nbytes for tensor in self.layout.others),
+            "part_bytes": self.part_bytes,
             "notes": list(self.notes),
             "modules": [
                 {
