@@ -9,10 +9,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.calibration.selfwritten import continue_windows
 from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.source import Source
 from mlxq.corpus import tokens
+from mlxq.corpus.selfwritten import continue_windows
 from mlxq.errors import MlxqError
 from mlxq.grid import AFFINE_GROUPS
 from mlxq.progress import Progress, notice
