@@ -63,6 +63,8 @@ class Report(TypedDict):
     parts: NotRequired[dict[str, int]]
     """The bytes of each of `vision`, `audio` and `mtp` that the folder holds."""
     text_only: NotRequired[bool]
+    export: NotRequired[dict[str, Any]]
+    """A GPTQ or AutoRound folder's `format`, and for each of its `loaders` None or why it would fail."""
 
 
 def read_report(folder: Path) -> Report:

@@ -52,9 +52,10 @@ def _split(entries: Mapping[str, Entry]) -> dict[str, list[str]]:
     return {f"model-{i:05d}-of-{len(groups):05d}.safetensors": g for i, g in enumerate(groups, 1)}
 
 
-def _files(entries: Mapping[str, Entry], sidecars: Sequence[Sidecar]) -> list[Sidecar]:
+def _files(entries: Mapping[str, Entry], sidecars: Sequence[Sidecar], format: str = "mlx") -> list[Sidecar]:
     shards = [
-        Sidecar(shard, {name: entries[name] for name in names}) for shard, names in _split(entries).items()
+        Sidecar(shard, {name: entries[name] for name in names}, format=format)
+        for shard, names in _split(entries).items()
     ]
     return [*shards, *sidecars]
 
@@ -86,9 +87,14 @@ class ShardWriter:
     """Writes `entries` into `folder`, under names that no loader reads until `finish`."""
 
     def __init__(
-        self, folder: Path, journal: Path, entries: Mapping[str, Entry], sidecars: Sequence[Sidecar] = ()
+        self,
+        folder: Path,
+        journal: Path,
+        entries: Mapping[str, Entry],
+        sidecars: Sequence[Sidecar] = (),
+        format: str = "mlx",
     ) -> None:
-        self._folder, self._journal, self._files = folder, journal, _files(entries, sidecars)
+        self._folder, self._journal, self._files = folder, journal, _files(entries, sidecars, format)
         self.entries = {name: entry for file in self._files for name, entry in file.entries.items()}
         self._copies = {name: copy for file in sidecars for name, copy in file.copies.items()}
         self._places: dict[str, tuple[str, int]] = {}

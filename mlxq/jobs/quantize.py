@@ -4,7 +4,7 @@ import glob
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -40,7 +40,7 @@ _SPARE_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Run:
-    """One folder to make. Its methods are the stages of `quantize`."""
+    """One folder to make. Its methods are the stages of `quantize`, some of which an export replaces."""
 
     source: Source
     plan: Plan
@@ -65,6 +65,11 @@ class Run:
         parts = [self.source.digest, resolved_recipe(self.plan), header, text, folder.versions()]
         parts += sorted(self.source.parts.roles)
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user is told before the work."""
+        return [*self.plan.notes, *dropped_notes(self.source)]
 
     @property
     def disk(self) -> int:
@@ -96,8 +101,8 @@ class Run:
         space.claim(self.inputs)
         folder.stage_side_files(source, plan, space.staged)
         grids = folder.grids_of(plan)
-        sidecars = source.parts.sidecars(plan.layout, grids)
-        writer = ShardWriter(space.staged, space.root / "journal", output_entries(source, grids), sidecars)
+        entries, sidecars = output_entries(source, grids), source.parts.sidecars(plan.layout, grids)
+        writer = ShardWriter(self.shard_folder(space), space.root / "journal", entries, sidecars)
         if writer.steps:
             notice(f"Going on with the unfinished run for {space.output.name}.")
         rounder = Rounder(source, grids, writer, progress)
@@ -108,14 +113,23 @@ class Run:
         except SourceError:
             space.clear()
             raise
-        writer.finish(plan.layout.size)
+        self.finish_weights(plan, writer, space, progress)
         folder.write_recipe(source, folder.as_measured(plan, writer.steps), header, space.staged)
         excluded = calibration.excluded if calibration else {}
         report = folder.make_report(source, plan, writer.steps, header, excluded, self.inputs)
-        report["files"] = folder.checksums(space.staged)
+        self.finish_report(report, plan, space.staged)
         folder.write_description(source, report, space.staged, space.output)
         _tell(report["notes"])
         return report
+
+    def shard_folder(self, space: Workspace) -> Path:
+        return space.staged
+
+    def finish_weights(self, plan: Plan, writer: ShardWriter, space: Workspace, progress: Progress) -> None:
+        writer.finish(plan.layout.size)
+
+    def finish_report(self, report: Report, plan: Plan, staged: Path) -> None:
+        report["files"] = folder.checksums(staged)
 
     def check_result(self, space: Workspace, progress: Progress) -> None:
         if finding := next(loading_findings(space.staged, self.source.trust_remote_code, progress), None):
@@ -138,10 +152,11 @@ def build(
     space: Workspace,
     force: bool,
     progress: Progress,
+    adapt: Callable[[Run], Run] = lambda run: run,
 ) -> Report:
     """Make the folder of `plan`, unless the output already is that folder."""
-    _tell([*plan.notes, *dropped_notes(source)])
-    run = Run.prepare(source, plan, rules, options)
+    run = adapt(Run.prepare(source, plan, rules, options))
+    _tell(run.notes)
     if not force and (report := run.finished(space.output)):
         notice(f"{space.output} already holds the result of this command.")
         space.clear()
