@@ -19,6 +19,7 @@ from mlxq.textfile import decode_text
 if TYPE_CHECKING:
     from mlxq.runtime.conversation import Conversation
     from mlxq.runtime.decoding import Reply
+    from mlxq.runtime.images import ImageConversation
 
 _DEFAULT_PROMPT = "Why is the sky blue?"
 _CHAT_HELP = "/reset forgets the conversation. Ctrl-C stops a reply. /exit or Ctrl-D leaves."
@@ -79,6 +80,12 @@ def _running(max_tokens: int, without: tuple[str, ...] = ()) -> Callable[[option
 _system_prompt = click.option(
     "--system-prompt", metavar="TEXT", help="The system message of the chat template."
 )
+_image = click.option(
+    "--image",
+    metavar="FILE",
+    multiple=True,
+    help="An image to ask about; repeat for more. Needs the extra `vision`.",
+)
 
 
 def _write(text: str) -> None:
@@ -99,7 +106,7 @@ def _read_input() -> str:
     return decode_text(sys.stdin.buffer.read(), "Standard input").rstrip("\r\n")
 
 
-def _prompt(given: str | None) -> str:
+def _prompt(given: str | None, default: str) -> str:
     if given == "-" and launch_rank() is not None:
         raise click.UsageError("mlx.launch never ends standard input. Give the text with --prompt.")
     if given is not None:
@@ -107,8 +114,8 @@ def _prompt(given: str | None) -> str:
     if _input_is_waiting() and (piped := _read_input()):
         return piped
     if not launch_rank():
-        notice(f"No --prompt was given, so asking: {_DEFAULT_PROMPT}")
-    return _DEFAULT_PROMPT
+        notice(f"No --prompt was given, so asking: {default}")
+    return default
 
 
 def _figures(reply: "Reply") -> str:
@@ -123,13 +130,14 @@ def _figures(reply: "Reply") -> str:
 
 @click.command("generate")
 @click.option("--prompt", "-p", metavar="TEXT", help="What to answer; - reads standard input.")
+@_image
 @_system_prompt
 @click.option("--ignore-chat-template", is_flag=True, help="Continue the prompt as it is.")
 @_running(DEFAULTS["max_tokens"])
 @click.option("--pipeline", is_flag=True, help="Under mlx.launch, give each rank whole layers.")
 def generate_command(model: str, prompt: str | None, **settings: Any) -> None:
     """Stream a reply from MODEL, a folder or Hub id (default: mlx_model)."""
-    prompt = _prompt(prompt)
+    prompt = _prompt(prompt, "Describe this image." if settings["image"] else _DEFAULT_PROMPT)
     if launch_rank():  # rank 0 speaks for all
         mlxq.generate(model, prompt, progress=silent, **settings)
         return
@@ -147,7 +155,7 @@ def _next_message() -> str:
         return "/exit"
 
 
-def _answer(conversation: "Conversation", message: str) -> None:
+def _answer(conversation: "Conversation | ImageConversation", message: str) -> None:
     try:
         reply = conversation.say(message, on_text=_write)
     except KeyboardInterrupt:
@@ -160,6 +168,7 @@ def _answer(conversation: "Conversation", message: str) -> None:
 
 
 @click.command("chat")
+@_image
 @_system_prompt
 @_running(1024)
 def chat_command(model: str, **settings: Any) -> None:

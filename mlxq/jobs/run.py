@@ -9,16 +9,23 @@ from mlxq.errors import MlxqError
 from mlxq.progress import Progress, notice, silent
 from mlxq.runtime.conversation import Conversation
 from mlxq.runtime.decoding import OnText, Reply, chat_tokens, check_text, decode, seed
+from mlxq.runtime.images import ImageConversation, Images
 from mlxq.runtime.loading import load
 from mlxq.runtime.settings import Settings, completed
 from mlxq.runtime.sharding import launched_group
 from mlxq.wording import argument, command
 
 
+def _check_image_settings(settings: Settings) -> None:
+    if unusable := [name for name in ("adapter_path", "draft_model") if settings.get(name)]:
+        raise MlxqError(f"{argument(unusable[0])} is for text only. Leave it out, or {argument('image')}.")
+
+
 def generate(
     model: str | os.PathLike[str],
     prompt: str,
     *,
+    image: Images = (),
     on_text: OnText | None = None,
     system_prompt: str | None = None,
     ignore_chat_template: bool = False,
@@ -33,19 +40,27 @@ def generate(
 
     `settings` are mlx-lm's: `max_tokens`, `temp`, `adapter_path`, `draft_model` and the rest of `Settings`.
     Under `mlx.launch` each rank holds a slice of every layer, or whole layers with `pipeline`.
+    `image` is one or more files to ask about.
 
         print(mlxq.generate("mlx_model", "Why is the sky blue?", max_tokens=64).text)
     """
     settings = completed(settings)
     check_text(prompt + (system_prompt or ""))
-    loaded = load(
-        model,
-        settings,
-        revision=revision,
-        trust_remote_code=trust_remote_code,
-        progress=progress,
-        pipeline=pipeline,
-    )
+    loading: dict[str, Any] = {
+        "revision": revision,
+        "trust_remote_code": trust_remote_code,
+        "progress": progress,
+    }
+    if image:
+        _check_image_settings(settings)
+        seeing = ImageConversation(
+            model, image, settings, system_prompt, chat_template_config or {}, **loading
+        )
+        seed(settings)
+        return (
+            seeing.complete(prompt, on_text) if ignore_chat_template else seeing.say(prompt, on_text=on_text)
+        )
+    loaded = load(model, settings, pipeline=pipeline, **loading)
     if loaded.tokenizer.has_chat_template and not ignore_chat_template:
         messages = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
         tokens = chat_tokens(
@@ -67,24 +82,38 @@ def _require_one_rank(job: str) -> None:
 def chat(
     model: str | os.PathLike[str],
     *,
+    image: Images = (),
     system_prompt: str | None = None,
     chat_template_config: Mapping[str, Any] | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     progress: Progress = silent,
     **settings: Unpack[Settings],
-) -> Conversation:
+) -> Conversation | ImageConversation:
     """Load a model for a conversation, which keeps its history and its prompt cache between turns.
 
-    conversation = mlxq.chat("mlx_model", temp=0.7)
-    print(conversation.say("Name a prime.").text, conversation.say("And the next?").text)
+    `image` is one or more files that come with the first message.
+
+        conversation = mlxq.chat("mlx_model", temp=0.7)
+        print(conversation.say("Name a prime.").text, conversation.say("And the next?").text)
     """
     settings = completed(settings)
     check_text(system_prompt or "")
     _require_one_rank("chat")
-    loaded = load(model, settings, revision=revision, trust_remote_code=trust_remote_code, progress=progress)
+    loading: dict[str, Any] = {
+        "revision": revision,
+        "trust_remote_code": trust_remote_code,
+        "progress": progress,
+    }
+    opening = settings, system_prompt, chat_template_config or {}
+    conversation: Conversation | ImageConversation
+    if image:
+        _check_image_settings(settings)
+        conversation = ImageConversation(model, image, *opening, **loading)
+    else:
+        conversation = Conversation(load(model, settings, **loading), *opening)
     seed(settings)
-    return Conversation(loaded, settings, system_prompt, chat_template_config or {})
+    return conversation
 
 
 def serve(
