@@ -19,7 +19,7 @@ from mlx.nn.layers import distributed
 from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models import mla, switch_layers
 
-from mlxq.device import on_cpu
+from mlxq.device import on_cpu, stand_ins
 from mlxq.device.blas import use_openblas
 from mlxq.packing import unpack
 from mlxq.progress import Progress, notice, silent
@@ -169,7 +169,6 @@ def _become_float(module: nn.Module, weight: mx.array) -> None:
 
 
 def _speed_up(model: nn.Module, progress: Progress) -> None:
-    use_openblas()
     found = {id(m): m for m in model.modules() if type(m) in _FLOAT_KINDS and "global_scale" not in m}
     # Each token reads all of a dense layer but few experts, so where memory is short dense layers go first.
     modules = sorted(found.values(), key=lambda module: _FLOAT_KINDS[type(module)] is _Experts)
@@ -219,6 +218,10 @@ def generating() -> Iterator[None]:
 def prepare(model: nn.Module, progress: Progress = silent) -> None:
     """Bring a lazily loaded model into memory, in the form that generates fastest on this device."""
     if on_cpu():
+        use_openblas()
+    if stand_ins():
         _speed_up(model, progress)
-    mx.eval(model.parameters())
+    # One at a time: GPU work that waits for a whole model to be read would trip Metal's watchdog.
+    for _, array in tree_flatten(model.parameters()):
+        mx.eval(array)
     mx.clear_cache()
