@@ -22,7 +22,7 @@ from mlxq.version import __version__
 from mlxq.wording import argument, command
 
 _LICENCE = re.compile(r"[^/]*licen[cs]e[^/]*|(notice|copying|use_policy)[^/]*", re.IGNORECASE)
-_WEIGHTS = re.compile(r"model[^/]*\.safetensors(\.index\.json)?")
+_WEIGHTS = re.compile(r"(model[^/]*|towers|mtp)\.safetensors(\.index\.json)?")
 
 
 @dataclass(frozen=True)
