@@ -1,9 +1,10 @@
-"""How a message names an argument or a job: as Python spells it, or as the command line does."""
+"""What differs between Python and the command line: the names in a message, and how a result prints."""
 
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 _COMMANDS = {"evaluate": "eval"}
 """The commands whose name is not their function's."""
@@ -52,3 +53,14 @@ def command(function: str, **arguments: str | float | bool) -> str:
 def size_text(nbytes: float) -> str:
     unit, name = next((u, n) for u, n in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if nbytes >= u or n == "kB")
     return f"{nbytes / unit:.2f} {name}"
+
+
+class Summarized(dict[str, Any]):
+    """A large result, which a notebook shows as one line. `dict(result)` shows all of it."""
+
+    def __init__(self, fields: Mapping[str, Any] | Iterable[tuple[str, Any]], summary: str = "") -> None:
+        super().__init__(fields)
+        self._summary = summary
+
+    def __repr__(self) -> str:
+        return f"<{self._summary}>" if self._summary else super().__repr__()
