@@ -69,7 +69,7 @@ def test_short_memory_leaves_experts_as_stored_and_says_so(tmp_path, monkeypatch
 
 
 def test_a_gpu_keeps_mlx_lm_s_modules(tmp_path, monkeypatch):
-    monkeypatch.setattr(inference, "on_cpu", lambda: False)
+    monkeypatch.setenv("MLXQ_KERNELS", "stock")
     model, stock = prepared(make_mixed(tmp_path)), load_model(tmp_path)[0]
     assert [type(module) for module in model.modules()] == [type(module) for module in stock.modules()]
     assert model.model.norm.weight.dtype == mx.bfloat16
