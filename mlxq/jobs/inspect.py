@@ -15,6 +15,7 @@ from mlxq.checkpoint.report import REPORT, read_report
 from mlxq.checkpoint.tensors import INDEX, Entry, choose_shards, read_header, read_json
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
+from mlxq.presentation.exports import format_name
 from mlxq.recipe import describe_recipe
 
 _DTYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
@@ -54,7 +55,11 @@ def _report(folder: Path) -> dict[str, Any]:
     report = read_report(folder)
     try:
         rows = [
-            (f"MLX {Grid(m['bits'], m['group_size'], m['mode'])}", math.prod(m["shape"]), m["bytes"])
+            (
+                f"{format_name(report)} {Grid(m['bits'], m['group_size'], m['mode'])}",
+                math.prod(m["shape"]),
+                m["bytes"],
+            )
             for m in report["modules"].values()
         ]
         facts: dict[str, Any] = {"kind": "mlxq report", "source": report["source"]["name"]}

@@ -23,6 +23,7 @@ from mlxq.wording import argument, command
 
 _LICENCE = re.compile(r"[^/]*licen[cs]e[^/]*|(notice|copying|use_policy)[^/]*", re.IGNORECASE)
 _WEIGHTS = re.compile(r"(model[^/]*|towers|mtp)\.safetensors(\.index\.json)?")
+_SETTINGS = ("quantize_config.json", "quantization_config.json")
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def _refuse_token(files: dict[str, Path | bytes]) -> None:
 def _is_stale(name: str) -> bool:
     """Whether a loader would read this file of an earlier model along with the new one."""
     tokenizer = is_side_file(name) and not name.endswith(".py") and not _LICENCE.fullmatch(name)
-    return bool(_WEIGHTS.fullmatch(name)) or name == EVALUATION or tokenizer
+    return bool(_WEIGHTS.fullmatch(name)) or name in (EVALUATION, *_SETTINGS) or tokenizer
 
 
 @long_run()

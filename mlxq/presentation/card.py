@@ -61,11 +61,11 @@ def _inherited(source_folder: Path) -> dict[str, Any]:
 
 
 def _metadata(report: Report, source_folder: Path | None) -> dict[str, Any]:
-    base = report["source"]["repo"]
+    base, form = report["source"]["repo"], report.get("export", {}).get("format")
     return ModelCardData(
-        library_name="mlx",
+        library_name="transformers" if form else "mlx",
         pipeline_tag="image-text-to-text" if "vision" in report.get("parts", {}) else "text-generation",
-        tags=["mlx", "mlxq"],
+        tags=[form or "mlx", "mlxq"],
         base_model=base,
         base_model_relation="quantized" if base else None,
         **(_inherited(source_folder) if source_folder else {}),

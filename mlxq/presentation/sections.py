@@ -10,6 +10,7 @@ from urllib.parse import quote
 from mlxq.checkpoint.architecture import needs_vlm
 from mlxq.checkpoint.report import RECIPE, REPORT, Report
 from mlxq.grid import Grid
+from mlxq.presentation.exports import export_runtimes, export_usage, format_name
 from mlxq.presentation.markdown import code, shell, table, text
 from mlxq.presentation.parts import parts_section, vlm_usage
 from mlxq.presentation.runtimes import runtime_rows
@@ -37,7 +38,8 @@ def _size(count: float) -> str:
 
 def _overview(report: Report, recipe: Json) -> Iterator[str]:
     source, calibration = report["source"], report["calibration"]
-    yield f"# {text(source['name'].rpartition('/')[2])} for MLX, {report['bits_per_weight']:.2f} bits"
+    form = format_name(report)
+    yield f"# {text(source['name'].rpartition('/')[2])} for {form}, {report['bits_per_weight']:.2f} bits"
     origin = code(source["name"])
     if source["repo"]:
         origin = f"[{text(source['repo'])}](https://huggingface.co/{quote(source['repo'])})"
@@ -46,7 +48,7 @@ def _overview(report: Report, recipe: Json) -> Iterator[str]:
     method = _METHODS.get(report["method"]) or code(report["method"])
     if calibration:
         method += f", on {calibration['tokens']:,} tokens of {_TEXTS.get(calibration['text'], 'text')}"
-    yield f"This is {origin}, quantized with mlxq into an ordinary MLX checkpoint."
+    yield f"This is {origin}, quantized with mlxq into an ordinary {form} checkpoint."
     row = [_size(report["bytes"]), f"{report['bits_per_weight']:.3f}", f"{report['parameters']:,}", method]
     yield table(["Size", "Bits a weight", "Weights", "Method"], [row])
     if description := recipe.get("$description"):
@@ -107,7 +109,7 @@ def _recipe(report: Report) -> Iterator[str]:
     yield f"![Bits by layer and module]({IMAGE})"
     yield table(["Modules", "Format", "Lossless", "Weights", "Size"], rows)
     yield (
-        "`N` is any index, and `g64` a group size of 64. Lossless means that MLX's dequantization gives back "
+        "`N` is any index, and `g64` a group size of 64. Lossless means that dequantization gives back "
         f"every value of the source; it holds for {exact or 'none'} of the {len(report['modules'])} "
         "quantized modules."
     )
@@ -118,6 +120,8 @@ def _recipe(report: Report) -> Iterator[str]:
 def _rebuilding(report: Report, repo: str | None, flags: str) -> Iterator[str]:
     source, own_text = report["source"], (report["calibration"] or {}).get("text") == "files"
     command = f"mlxq quantize {'' if source['repo'] else 'SOURCE '}--recipe {RECIPE}"
+    if export := report.get("export"):
+        command = f"{command.replace('quantize', 'export', 1)} --format {export['format']} -o rebuilt"
     command += " --text-only" if report.get("text_only") else ""
     fetch = [f"hf download {shlex.quote(repo)} {RECIPE} --local-dir ."] if repo else []
     versions = ", ".join(code(f"{name} {version}") for name, version in sorted(report["versions"].items()))
@@ -133,14 +137,18 @@ def _rebuilding(report: Report, repo: str | None, flags: str) -> Iterator[str]:
 def card_body(report: Report, config: Json, recipe: Json, evaluation: Json | None, repo: str | None) -> str:
     """`repo` is where the folder is published; without it, commands are for the folder itself."""
     flags = " --trust-remote-code" if config.get("model_file") else ""
+    if "export" in report:
+        usage, runtimes = [*export_usage(report, repo, flags)], export_runtimes(report, config)
+    else:
+        usage = [*_usage(report, config, repo, flags), *parts_section(report, config, repo, flags)]
+        runtimes = runtime_rows(report, config)
     parts = [
         *_overview(report, recipe),
-        *_usage(report, config, repo, flags),
-        *parts_section(report, config, repo, flags),
+        *usage,
         *(_quality(evaluation) if evaluation else ()),
         *_recipe(report),
         "## Runtimes",
-        table(["Runtime", "Loads it?", "How that is known"], runtime_rows(report, config)),
+        table(["Runtime", "Loads it?", "How that is known"], runtimes),
         *_rebuilding(report, repo, flags),
     ]
     return "\n\n".join(parts)

@@ -1,0 +1,53 @@
+"""What the card of a GPTQ or AutoRound checkpoint says differently from an MLX folder's."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mlxq.checkpoint.report import Report
+from mlxq.presentation.markdown import code, shell, text
+
+_NAMES = {"gptq": "GPTQ", "auto-round": "AutoRound"}
+_PACKAGES = {"gptq": "transformers optimum gptqmodel", "auto-round": "transformers auto-round"}
+
+
+def format_name(report: Report) -> str:
+    return _NAMES[report["export"]["format"]] if "export" in report else "MLX"
+
+
+def export_usage(report: Report, repo: str | None, flags: str) -> Iterator[str]:
+    """How to load the checkpoint, in those of its format's loaders that take its widths."""
+    export, model = report["export"], repo or "."
+    yield "## Run it"
+    if not repo:
+        yield "In this folder:"
+    if export["loaders"]["vLLM"] is None:
+        yield shell(f"vllm serve {shlex.quote(model)}{flags}")
+    if export["loaders"]["transformers"] is None:
+        kind = "ImageTextToText" if "vision" in report.get("parts", {}) else "CausalLM"
+        packages, module, loader = _PACKAGES[export["format"]], "transformers", f"AutoModelFor{kind}"
+        call = f'from_pretrained({json.dumps(model)}, device_map="auto")'
+    else:
+        packages, module, loader, call = "gptqmodel", "gptqmodel", "GPTQModel", f"load({json.dumps(model)})"
+    lines = f"# pip install {packages}", f"from {module} import {loader}", "", f"model = {loader}.{call}"
+    yield "\n".join(["```python", *lines, "```"])
+    yield f"On a Mac, {code(f'mlxq quantize {shlex.quote(model)}{flags}')} carries these codes over to MLX."
+
+
+def export_runtimes(report: Report, config: Mapping[str, Any]) -> list[tuple[str, str, str]]:
+    """Each runtime, whether it should load the checkpoint and why not, and how that is known."""
+    known = f"Should, if it knows {code(config.get('model_type'))}"
+    rows = [
+        (
+            text(loader),
+            f"No: {text(why)}" if why else known,
+            "read from its source, not run" if loader == "vLLM" else "tried with such widths in other models",
+        )
+        for loader, why in report["export"]["loaders"].items()
+    ]
+    return [
+        *rows,
+        ("mlxq", "Yes, with its weights expanded in memory", "mlxq reads back each code that it exports"),
+        ("mlx-lm, LM Studio, Ollama", "No: convert it with `mlxq quantize` first", "not run"),
+    ]
