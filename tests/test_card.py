@@ -12,6 +12,7 @@ from models import make_model
 
 import mlxq
 from mlxq.presentation.card import write_card
+from mlxq.presentation.family import write_family
 
 RECIPE = {"*": 4, "@experts": 2, "model.layers.1.mlp.switch_mlp.up_proj": 3, "lm_head": 8}
 SOURCE_CARD = (
@@ -118,3 +119,19 @@ def test_names_and_descriptions_stay_text(folder):
     assert re.findall(r"<[\w!]+", markdown.render(text)) == re.findall(r"<[\w!]+", markdown.render(plain))
     assert "Recipe: &lt;b&gt;x&lt;/b&gt; | `a` [l](http://e.org) {{ 1 }} \\1 *y*" in markdown.render(text)
     assert refreshed(folder) == text
+
+
+def test_a_rung_shows_its_siblings_and_is_published_with_them(folder, hub):
+    def rung(name, bits, kl, repo):
+        result = EVALUATION | {"bytes": bits * 10**9, "bits_per_weight": bits, "kl": kl}
+        plain = result | {"kl": 2 * kl} if repo else None
+        return {"folder": name, "repo": repo, "target": f"{bits} bits", "result": result, "plain": plain}
+
+    write_family([folder], [rung("a|*b*", 6, 0.01, "me/big"), rung(folder.name, 3, 0.25, None)])
+    html = MarkdownIt().enable("table").render((folder / "README.md").read_text())
+    assert re.findall("<td>(.*)</td>", html.partition("Other sizes")[2])[:14] == [
+        *("<strong>copy</strong> (this one)", "3 bits", "3.00 GB", "3.00", "0.2500 ± 0.0100", "87.5%", ""),
+        '<a href="https://huggingface.co/me/big">a|*b*</a>',
+        *("6 bits", "6.00 GB", "6.00", "0.0100 ± 0.0100", "87.5%", "0.0200 at 6.00 bits"),
+    ]
+    assert {"mlxq-ladder.json", "mlxq-ladder.png"} <= set(mlxq.publish(folder, "me/small").added)

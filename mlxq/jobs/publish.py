@@ -15,7 +15,8 @@ from mlxq.checkpoint.report import RECIPE, REPORT, Report, read_report
 from mlxq.errors import MlxqError
 from mlxq.jobs.longrun import long_run
 from mlxq.jobs.verify import verify
-from mlxq.presentation.card import CARD, EVALUATION, base_models, card_image, card_text
+from mlxq.presentation.card import CARD, EVALUATION, FAMILY, base_models, card_image, card_text
+from mlxq.presentation.quality import FAMILY_PLOT
 from mlxq.presentation.sections import IMAGE
 from mlxq.progress import Progress, notice, silent
 from mlxq.version import __version__
@@ -52,7 +53,7 @@ def check_destination(repo: str, source_repo: str | None) -> None:
 def _contents(folder: Path, report: Report, card: str) -> dict[str, Path | bytes]:
     """What mlxq wrote, licences, and what the card links to. Anything else in the folder may be private."""
     linked = {unquote(name) for name in re.findall(r"""(?:\]\(|src=["'])(?:\./)?([^)"'\s]+)""", card)}
-    wanted = {*report["files"], REPORT, RECIPE, EVALUATION, CARD, IMAGE, *linked}
+    wanted = {*report["files"], REPORT, RECIPE, EVALUATION, FAMILY, CARD, IMAGE, *linked}
     found = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
     visible = {name: path for name, path in found.items() if not re.search(r"(^|/)(\.|__pycache__)", name)}
     files: dict[str, Path | bytes] = {
@@ -83,7 +84,9 @@ def _refuse_token(files: dict[str, Path | bytes]) -> None:
 def _is_stale(name: str) -> bool:
     """Whether a loader would read this file of an earlier model along with the new one."""
     tokenizer = is_side_file(name) and not name.endswith(".py") and not _LICENCE.fullmatch(name)
-    return bool(_WEIGHTS.fullmatch(name)) or name in (EVALUATION, *_SETTINGS) or tokenizer
+    return (
+        bool(_WEIGHTS.fullmatch(name)) or name in (EVALUATION, FAMILY, FAMILY_PLOT, *_SETTINGS) or tokenizer
+    )
 
 
 @long_run()

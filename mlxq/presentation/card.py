@@ -20,6 +20,7 @@ from mlxq.wording import command
 
 CARD = "README.md"
 EVALUATION = "mlxq-eval.json"
+FAMILY = "mlxq-ladder.json"
 
 _BEGIN = "<!-- mlxq:begin (mlxq rewrites this part; add your own text before it or after mlxq:end) -->"
 _END = "<!-- mlxq:end -->"
@@ -73,14 +74,16 @@ def _metadata(report: Report, source_folder: Path | None) -> dict[str, Any]:
 
 
 def _body(folder: Path, report: Report, repo: str | None) -> str:
-    evaluation = read_json(folder / EVALUATION) if (folder / EVALUATION).exists() else None
+    evaluation, family = (
+        read_json(folder / n) if (folder / n).exists() else None for n in (EVALUATION, FAMILY)
+    )
     try:
         return card_body(
-            report, read_json(folder / "config.json"), read_json(folder / RECIPE), evaluation, repo
+            report, read_json(folder / "config.json"), read_json(folder / RECIPE), evaluation, family, repo
         )
-    except (KeyError, TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise MlxqError(
-            f"The report or {EVALUATION} of {folder.name} is damaged ({error!r}). "
+            f"The report, {EVALUATION} or {FAMILY} of {folder.name} is damaged ({error!r}). "
             f"Run {command('verify')}, then {command('evaluate', save=True)}."
         ) from error
 

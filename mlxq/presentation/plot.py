@@ -1,4 +1,4 @@
-"""KL against size, for several evaluated folders."""
+"""KL against size and against position, for several evaluated folders."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,8 @@ from typing import Any
 from mlxq.errors import MlxqError
 
 FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
+
+Results = Sequence[Mapping[str, Any]]
 
 
 def check_plot_file(file: Path) -> None:
@@ -49,21 +51,9 @@ def _place_labels(axes: Any, labels: Sequence[str], points: Sequence[tuple[float
         taken.append(box)
 
 
-def plot_evaluations(results: Sequence[Mapping[str, Any]], file: Path) -> None:
-    """Draw the results of `mlxq.evaluate`, with bars of one standard error."""
-    from matplotlib.figure import Figure
+def _finish(axes: Any, kls: Sequence[float], title: str, xlabel: str) -> None:
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-    check_plot_file(file)
-    unit, scale = ("GB", 1e9) if max(result["bytes"] for result in results) >= 2e9 else ("MB", 1e6)
-    points = [(result["bytes"] / scale, result["kl"]) for result in results]
-    sizes, kls = zip(*points, strict=True)
-    figure = Figure(figsize=(7.5, 4.6), dpi=150, layout="constrained")
-    axes = figure.subplots()
-    axes.plot(*zip(*_frontier(points), strict=True), color="#afd7ff")
-    axes.errorbar(
-        sizes, kls, [result["kl_stderr"] for result in results], fmt="o", color="#005faf", capsize=3
-    )
     # A lossless folder's KL of zero has no place on a logarithmic axis.
     if min(kls) > 0 and max(kls) > 5 * min(kls):
         axes.set_yscale("log")
@@ -71,13 +61,51 @@ def plot_evaluations(results: Sequence[Mapping[str, Any]], file: Path) -> None:
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
     axes.margins(0.12)
-    axes.set(xlabel=f"Size ({unit})", ylabel="KL from the source (nats a token)")
-    axes.set_title("Loss against size: lower left is better", loc="left")
+    axes.set(xlabel=xlabel, ylabel="KL from the source (nats a token)")
+    axes.set_title(title, loc="left")
     axes.grid(color="#e8e8e8")
     axes.spines[["top", "right"]].set_visible(False)
-    _place_labels(
-        axes, [f"{result['folder']} ({result['bits_per_weight']:.2f} bits)" for result in results], points
+
+
+def _draw_sizes(axes: Any, results: Results, plain: Results) -> None:
+    unit, scale = ("GB", 1e9) if max(result["bytes"] for result in results) >= 2e9 else ("MB", 1e6)
+    points, others = ([(r["bytes"] / scale, r["kl"]) for r in some] for some in (results, plain))
+    axes.plot(*zip(*_frontier(points), strict=True), color="#afd7ff")
+    errors = [result["kl_stderr"] for result in results]
+    axes.errorbar(*zip(*points, strict=True), errors, fmt="o", color="#005faf", capsize=3, label="mlxq")
+    if others:
+        axes.plot(*zip(*sorted(others), strict=True), "s--", color="#999999", label="plain rounding")
+        axes.legend(frameon=False, loc="upper right")
+    _finish(
+        axes, [kl for _, kl in points + others], "Loss against size: lower left is better", f"Size ({unit})"
     )
+    _place_labels(axes, [f"{r['folder']} ({r['bits_per_weight']:.2f} bits)" for r in results], points)
+
+
+def _draw_positions(axes: Any, results: Results) -> None:
+    kls, lines = [], []
+    for result in results:
+        ends, kl, errors = ([s[key] for s in result["kl_by_position"]] for key in ("end", "kl", "kl_stderr"))
+        lines.append(axes.errorbar(ends, kl, errors, fmt="o-", capsize=3))
+        kls += kl
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(ends, [f"{end:,}" for end in ends])
+    _finish(axes, kls, "Loss by position", "Position (the end of each span)")
+    for label in axes.legend(lines, [result["folder"] for result in results], frameon=False).get_texts():
+        label.set_parse_math(False)
+
+
+def plot_evaluations(results: Results, file: Path, plain: Results = ()) -> None:
+    """Draw results of `mlxq.evaluate`, with bars of one standard error, beside those of `plain` rounding."""
+    from matplotlib.figure import Figure  # slow to import
+
+    check_plot_file(file)
+    panels = 2 if results[0].get("kl_by_position") else 1
+    figure = Figure(figsize=(7.5, 4.6 * panels), dpi=150, layout="constrained")
+    sizes, *positions = figure.subplots(panels, squeeze=False)[:, 0]
+    for axes in positions:
+        _draw_positions(axes, results)
+    _draw_sizes(sizes, results, plain)
     try:
         figure.savefig(file)
     except OSError as error:

@@ -13,6 +13,7 @@ from mlxq.grid import Grid
 from mlxq.presentation.exports import export_runtimes, export_usage, format_name
 from mlxq.presentation.markdown import code, shell, table, text
 from mlxq.presentation.parts import parts_section, vlm_usage
+from mlxq.presentation.quality import family_section, quality_section
 from mlxq.presentation.runtimes import runtime_rows
 from mlxq.recipe.fold import fold_paths, join_siblings, name_paths
 
@@ -74,22 +75,6 @@ def _usage(report: Report, config: Json, repo: str | None, flags: str) -> Iterat
     )
 
 
-def _quality(result: Json) -> Iterator[str]:
-    words = "mlxq's bundled, model-written test text" if result["text"] == "bundled" else code(result["text"])
-    figures = {
-        "KL": f"{result['kl']:.4f} ± {result['kl_stderr']:.4f}",
-        "KL, 99th percentile": f"{result['kl_p99']:.3f}",
-        "Same top token": f"{result['top1']:.1%}",
-        "Perplexity": f"{result['perplexity']:.2f}",
-        "Source's perplexity": f"{result['source_perplexity']:.2f}",
-    }
-    if result.get("router_agreement") is not None:
-        figures["Same experts"] = f"{result['router_agreement']:.1%}"
-    yield "## Quality"
-    yield f"Against the source, by `mlxq eval` on {result['tokens']:,} tokens of {words}. KL is in nats."
-    yield table(list(figures), [list(figures.values())])
-
-
 def _recipe(report: Report) -> Iterator[str]:
     modules: dict[str, Json] = {**report["modules"], **report["kept"]}
     groups: dict[tuple[int, str, bool], list[str]] = defaultdict(list)
@@ -134,7 +119,9 @@ def _rebuilding(report: Report, repo: str | None, flags: str) -> Iterator[str]:
     yield " ".join([*notes, f"`mlxq verify` checks a copy against the checksums in `{REPORT}`."])
 
 
-def card_body(report: Report, config: Json, recipe: Json, evaluation: Json | None, repo: str | None) -> str:
+def card_body(
+    report: Report, config: Json, recipe: Json, evaluation: Json | None, family: Json | None, repo: str | None
+) -> str:
     """`repo` is where the folder is published; without it, commands are for the folder itself."""
     flags = " --trust-remote-code" if config.get("model_file") else ""
     if "export" in report:
@@ -145,7 +132,8 @@ def card_body(report: Report, config: Json, recipe: Json, evaluation: Json | Non
     parts = [
         *_overview(report, recipe),
         *usage,
-        *(_quality(evaluation) if evaluation else ()),
+        *(quality_section(evaluation) if evaluation else ()),
+        *(family_section(family) if family else ()),
         *_recipe(report),
         "## Runtimes",
         table(["Runtime", "Loads it?", "How that is known"], runtimes),

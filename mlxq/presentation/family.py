@@ -1,0 +1,43 @@
+"""The table and the plot of a ladder's models, in the card of each."""
+
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypedDict
+
+from mlxq.checkpoint.workspace import write_atomically
+from mlxq.presentation.card import FAMILY, write_card
+from mlxq.presentation.plot import plot_evaluations
+from mlxq.presentation.quality import FAMILY_PLOT
+
+_FIGURES = ("bytes", "bits_per_weight", "kl", "kl_stderr", "top1", "tokens", "text")
+
+
+class Rung(TypedDict):
+    folder: str
+    repo: str | None
+    target: str
+    """What it was made for, such as `4.5 bits` or `24GB`."""
+    result: Mapping[str, Any]
+    """Its figures, as `evaluate` gives them."""
+    plain: Mapping[str, Any] | None
+    """Those of plain rounding at about the same size."""
+
+
+def write_family(folders: Sequence[Path], rungs: Sequence[Rung]) -> None:
+    """Put `rungs` into each folder, which has the name of one of them, and refresh its card."""
+
+    def figures(result: Mapping[str, Any] | None) -> dict[str, Any] | None:
+        return {key: result[key] for key in _FIGURES} if result else None
+
+    stored = [{**r, "result": figures(r["result"]), "plain": figures(r["plain"])} for r in rungs]
+    with tempfile.TemporaryDirectory() as scratch:
+        named = [{**rung["result"], "folder": rung["folder"], "kl_by_position": None} for rung in rungs]
+        plot_evaluations(named, file := Path(scratch, FAMILY_PLOT), [p for r in rungs if (p := r["plain"])])
+        picture = file.read_bytes()
+    for folder in folders:
+        family = {"this": folder.name, "rungs": stored}
+        write_atomically(folder / FAMILY_PLOT, picture)
+        write_atomically(folder / FAMILY, (json.dumps(family, indent=1) + "\n").encode())
+        write_card(folder)
