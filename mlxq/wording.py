@@ -56,11 +56,14 @@ def size_text(nbytes: float) -> str:
 
 
 class Summarized(dict[str, Any]):
-    """A large result, which a notebook shows as one line. `dict(result)` shows all of it."""
+    """A large result, which a notebook shows as one line. `print` and `dict(result)` show all of it."""
 
     def __init__(self, fields: Mapping[str, Any] | Iterable[tuple[str, Any]], summary: str = "") -> None:
         super().__init__(fields)
         self._summary = summary
 
     def __repr__(self) -> str:
-        return f"<{self._summary}>" if self._summary else super().__repr__()
+        return f"<{self._summary}>" if self._summary else str(self)
+
+    def __str__(self) -> str:
+        return super().__repr__()

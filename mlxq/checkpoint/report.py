@@ -5,7 +5,7 @@ from typing import Any, NotRequired, TypedDict, cast
 
 from mlxq.checkpoint.tensors import read_json
 from mlxq.errors import MlxqError
-from mlxq.wording import command
+from mlxq.wording import Summarized, command, size_text
 
 REPORT = "mlxq-report.json"
 RECIPE = "mlxq-recipe.json"
@@ -65,6 +65,14 @@ class Report(TypedDict):
     text_only: NotRequired[bool]
     export: NotRequired[dict[str, Any]]
     """A GPTQ or AutoRound folder's `format`, and for each of its `loaders` None or why it would fail."""
+
+
+def summarized(report: Report) -> Report:
+    """The same report, which a notebook shows as one line."""
+    size = f"{size_text(report['bytes'])}, {report['bits_per_weight']:.3f} bits a weight"
+    return cast(
+        Report, Summarized(report, f"Report of {report['source']['name']}: {size}, {report['method']}")
+    )
 
 
 def read_report(folder: Path) -> Report:

@@ -17,6 +17,7 @@ from mlxq.errors import MlxqError
 from mlxq.grid import Grid
 from mlxq.presentation.exports import format_name
 from mlxq.recipe import describe_recipe
+from mlxq.wording import Summarized, size_text
 
 _DTYPE_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
@@ -140,14 +141,7 @@ def _json_file(path: Path) -> dict[str, Any]:
     return _manifest(manifest) if manifest else describe_recipe(path)
 
 
-def inspect(path: str | os.PathLike[str], *, revision: str | None = None) -> dict[str, Any]:
-    """Describe a recipe, report, manifest or checkpoint (a file, a folder or a Hub id) from its headers.
-
-    The result always has `kind` and `findings`, a list of inconsistencies. For weights it also has
-    `format`, `tensors`, `parameters`, `bytes`, `bits_per_weight` and `widths`.
-
-        mlxq.inspect("mlx_model")["bits_per_weight"]
-    """
+def _facts(path: str | os.PathLike[str], revision: str | None) -> dict[str, Any]:
     local = Path(path).expanduser()
     if local.suffix in (".json", ".safetensors") and not local.exists():
         raise MlxqError(f"There is no file {path}. Check the path.")
@@ -157,3 +151,18 @@ def inspect(path: str | os.PathLike[str], *, revision: str | None = None) -> dic
     if (found := find_manifest(location.folder, location.files)) and (manifest := read_manifest(found)):
         return _manifest(manifest, on_disk=not location.repo)
     return _checkpoint(location)
+
+
+def inspect(path: str | os.PathLike[str], *, revision: str | None = None) -> dict[str, Any]:
+    """Describe a recipe, report, manifest or checkpoint (a file, a folder or a Hub id) from its headers.
+
+    The result always has `kind` and `findings`, a list of inconsistencies. For weights it also has
+    `format`, `tensors`, `parameters`, `bytes`, `bits_per_weight` and `widths`.
+
+        mlxq.inspect("mlx_model")["bits_per_weight"]
+    """
+    facts = _facts(path, revision)
+    size = (
+        f"{size_text(facts['bytes'])}, {facts['bits_per_weight']} bits a weight, " if "bytes" in facts else ""
+    )
+    return Summarized(facts, f"Inspected {facts['kind']}: {size}{len(facts['findings'])} findings")

@@ -13,7 +13,7 @@ from typing import Any
 
 from mlxq.checkpoint.location import side_files
 from mlxq.checkpoint.replacing import check_replaceable
-from mlxq.checkpoint.report import RECIPE, REPORT, Report, read_report
+from mlxq.checkpoint.report import RECIPE, REPORT, Report, read_report, summarized
 from mlxq.checkpoint.shards import ShardWriter
 from mlxq.checkpoint.source import Source
 from mlxq.checkpoint.survey import dropped_notes, survey
@@ -264,4 +264,4 @@ def quantize(
         notice("Nothing in this run is calibrated, so the calibration options are not used.")
     if upload_repo:
         publish(output, upload_repo, trust_remote_code=trust_remote_code, progress=progress)
-    return report
+    return summarized(report)

@@ -87,6 +87,9 @@ class ImageConversation:
         self._opening = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
         self.reset()
 
+    def __repr__(self) -> str:
+        return f"<Conversation with {self._name}: {len(self._images)} images, {len(self.messages)} messages>"
+
     def reset(self) -> None:
         """Forget everything but the system prompt and the images."""
         self.messages = list(self._opening)
