@@ -7,8 +7,9 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +89,11 @@ def _classes(folder: Path, config: Config) -> tuple[Any, Any]:
         raise MlxqError(f"{folder / 'config.json'} has no model_type. Fix it or download it again.")
     try:
         return mlx_lm_utils._get_classes(config)
+    except SystemExit as error:
+        raise MlxqError(
+            f"mlx-lm needs another package to run {config['model_type']!r}, and has printed which. "
+            "Install it."
+        ) from error
     except (ValueError, AttributeError) as error:
         if vlm.has_tower(config):
             vlm.require(f"mlx-lm does not know {config['model_type']!r}, so this model")
@@ -107,22 +113,35 @@ def needs_vlm(config: Config) -> bool:
         return True
 
 
-def model_builder(folder: Path, config: Config, trust_remote_code: bool) -> Callable[[Config], nn.Module]:
-    """A function from a config to a new model, whose random weights are never computed."""
-    _require_trust(folder, config, trust_remote_code)
-    model_class, args_class = _classes(folder, config)
+def module_name(model_type: str) -> str | None:
+    """The module of mlx-lm that runs a model type, if there is one."""
+    name = f"mlx_lm.models.{mlx_lm_utils.MODEL_REMAPPING.get(model_type, model_type)}"
+    return name if "." not in model_type and importlib.util.find_spec(name) else None
 
-    def build(config: Config) -> nn.Module:
+
+@dataclass(frozen=True)
+class Builder:
+    """Makes a new model from a config. Its random weights are never computed."""
+
+    folder: Path
+    model_class: Any
+    args_class: Any
+
+    def __call__(self, config: Config) -> nn.Module:
         try:
-            model = model_class(args_class.from_dict(copy.deepcopy(config)))
+            model = self.model_class(self.args_class.from_dict(copy.deepcopy(config)))
         except Exception as error:
             raise MlxqError(
-                f"{folder / 'config.json'} does not describe a whole model: {summary(error)}. Fix it."
+                f"{self.folder / 'config.json'} does not describe a whole model that mlx-lm can build: "
+                f"{summary(error)}. Fix it."
             ) from error
         model.eval()
         return model
 
-    return build
+
+def model_builder(folder: Path, config: Config, trust_remote_code: bool) -> Builder:
+    _require_trust(folder, config, trust_remote_code)
+    return Builder(folder, *_classes(folder, config))
 
 
 def sanitize(model: nn.Module, tensors: Mapping[str, mx.array]) -> dict[str, mx.array]:

@@ -12,7 +12,7 @@ def is_lossless(source: Source, path: str, weight: mx.array, packed: Packed) -> 
 
     An MLX source's own codes, scales and biases pass however a device rounds them.
     """
-    if source._contents.format == "mlx" and (stored := source.stored(path, packed.grid)) is not None:
+    if source.contents.format == "mlx" and (stored := source.stored(path, packed.grid)) is not None:
         own = stored.arrays()
         mx.eval(own)
         if all(mx.array_equal(own[name], array) for name, array in packed.arrays().items()):

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections import Counter
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -10,15 +11,14 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlxq.checkpoint.architecture import model_builder, read_config, sanitize, summary
+from mlxq.checkpoint.architecture import read_config
 from mlxq.checkpoint.location import locate, side_files
 from mlxq.checkpoint.parts import Parts, names_apart
 from mlxq.checkpoint.readers.carry import Carrier
 from mlxq.checkpoint.readers.contents import Contents, float_config
 from mlxq.checkpoint.readers.exported import find_manifest
 from mlxq.checkpoint.readers.lineage import Origin, lineage
-from mlxq.checkpoint.readers.resaved import with_older_names
-from mlxq.errors import MlxqError
+from mlxq.checkpoint.translation import Translator
 from mlxq.grid import Grid
 from mlxq.packing import Packed
 from mlxq.progress import notice
@@ -38,9 +38,10 @@ def is_export(folder: str | os.PathLike[str]) -> bool:
 class Source:
     """A folder or Hub model as floating-point weights under their names after `sanitize()`.
 
-    Opening one reads headers only. `weights` and `load` give fresh lazy arrays on each call, so a caller
-    that drops what it has used holds no more than it is working on. `load` gives the text model;
-    `weights` has the towers and the MTP head too, unless `text_only`.
+    Opening one reads headers, and a stored head that may repeat the embedding; without `download`, only if
+    it is on disk. `weights` and `load` give fresh lazy arrays on each call, so a caller that drops what it
+    has used holds no more than it is working on. `load` gives the text model; `weights` has the towers and
+    the MTP head too, unless `text_only`.
     """
 
     def __init__(
@@ -49,6 +50,8 @@ class Source:
         revision: str | None = None,
         trust_remote_code: bool = False,
         text_only: bool = False,
+        *,
+        download: bool = True,
     ) -> None:
         self.text_only = text_only
         self.location = locate(model, revision)
@@ -56,25 +59,32 @@ class Source:
         self.folder = self.location.folder
         self.trust_remote_code = trust_remote_code
         stated = read_config(self.folder)
-        self.config = config = with_older_names(float_config(stated))
-        """The config of the floating-point model."""
-        self.build = build = model_builder(self.folder, self.config, trust_remote_code)
-
-        def shapes() -> dict[str, tuple[int, ...]]:
-            return {name: array.shape for name, array in tree_flatten(build(config).parameters())}
-
-        self._contents = Contents(self.location, stated, shapes)
-        self._apart = names_apart(self.location, self._contents)
+        translator = Translator(self.folder, float_config(stated), trust_remote_code)
+        self.build = translator.build
+        self.contents = Contents(self.location, stated, translator.shapes)
+        """The tensors under the checkpoint's own names."""
+        apart = names_apart(self.location, self.contents)
+        self._translation = translator.translate(
+            {name: array for name, array in self.contents.placeholders().items() if name not in apart},
+            lambda *pair: self.contents.same(*pair) if download or self.contents.on_disk(pair) else None,
+            from_mlx=self.contents.format == "mlx",
+        )
+        self.config = self._translation.config
+        """The config of the floating-point model, as mlx-lm needs it."""
+        self.notes = list(self._translation.notes)
+        """Where the config contradicts the tensors, or mlx-lm computes other than transformers."""
+        for note in self.notes:
+            notice(note)
 
     @cached_property
     def stored_grids(self) -> dict[str, Grid]:
         """By module path, the MLX grid that holds the codes of an already quantized source."""
-        if not (encoded := self._contents.encoded):
+        if not (encoded := self.contents.encoded):
             return {}
         carried, grids = self._carrier.grids, {}
         lost: Counter[str] = Counter()
         for path, module in self.build(self.config).named_modules():
-            if not (hasattr(module, "to_quantized") and (origin := self._origins.get(f"{path}.weight"))):
+            if not (hasattr(module, "to_quantized") and (origin := self.origins.get(f"{path}.weight"))):
                 continue
             if grid := carried.get(f"{path}.weight"):
                 grids[path] = grid
@@ -98,44 +108,30 @@ class Source:
 
     @cached_property
     def _carrier(self) -> Carrier:
-        return Carrier(
-            self._contents, self._origins, lambda t: sanitize(self.build(self.config), self._shown(t))
-        )
+        return Carrier(self.contents, self.origins, self.translate)
 
-    def _shown(self, tensors: dict[str, mx.array]) -> dict[str, mx.array]:
-        return {name: array for name, array in tensors.items() if name not in self._apart}
-
-    def _sanitized(self, model: nn.Module, tensors: dict[str, mx.array]) -> dict[str, mx.array]:
-        """Run `sanitize()` once over the whole checkpoint, and put the result into `model`."""
-        try:
-            weights = sanitize(model, self._shown(tensors))
-            model.load_weights(list(weights.items()))
-        except Exception as error:
-            raise MlxqError(
-                f"The weights in {self.folder} do not fit its config.json: {summary(error)} "
-                "Check that both come from the same model."
-            ) from error
-        return weights
+    def translate(self, tensors: Mapping[str, mx.array]) -> dict[str, mx.array]:
+        """mlx-lm's weights, lazily, from arrays under the names of `contents`."""
+        return self._translation.weights(self.build(self.config), tensors)
 
     def load(self, shapes_only: bool = False) -> nn.Module:
         """The lazy model. With `shapes_only` its weights are zeros, and nothing is downloaded."""
         model = self.build(self.config)
-        self._sanitized(model, self._contents.placeholders() if shapes_only else self._contents.load())
+        tensors = self.contents.placeholders() if shapes_only else self.contents.load()
+        model.load_weights(list(self._translation.weights(model, tensors).items()))
         return model
 
     def weights(self) -> dict[str, mx.array]:
         return dict(tree_flatten(self.load().parameters())) | self.parts.weights()
 
     @cached_property
-    def _origins(self) -> dict[str, Origin]:
-        tensors = self._contents.placeholders()
-        return lineage(tensors, self._sanitized(self.build(self.config), tensors))
+    def origins(self) -> dict[str, Origin]:
+        tensors = self.contents.placeholders()
+        return lineage(tensors, self.translate(tensors))
 
     @cached_property
     def _unused(self) -> set[str]:
-        return self._contents.entries.keys() - {
-            n for origin in self._origins.values() for n in origin.sources
-        }
+        return self.contents.entries.keys() - {n for origin in self.origins.values() for n in origin.sources}
 
     @cached_property
     def parts(self) -> Parts:
@@ -144,12 +140,12 @@ class Source:
         def text() -> dict[str, mx.array]:
             return dict(tree_flatten(self.load(shapes_only=True).parameters()))
 
-        return Parts(self.location, self.config, self._contents, () if self.text_only else self._unused, text)
+        return Parts(self.location, self.config, self.contents, () if self.text_only else self._unused, text)
 
     @cached_property
     def dropped(self) -> list[str]:
         """The checkpoint's tensors that no weight is made from."""
-        contents, unused = self._contents, self._unused - self.parts.kept
+        contents, unused = self.contents, self._unused - self.parts.kept
         parts = (contents.encoded[name].parts if name in contents.encoded else (name,) for name in unused)
         return sorted([*contents.ignored, *(part for names in parts for part in names)])
 
@@ -158,5 +154,5 @@ class Source:
         """Changes whenever the model does: a Hub commit, or a hash of a folder's contents."""
         if self.location.revision:
             return self.location.revision
-        names = ["config.json", *self._contents.files, *side_files(self.folder)]
+        names = ["config.json", *self.contents.files, *side_files(self.folder)]
         return hashlib.sha256(repr([(n, sha256(self.folder / n)) for n in names]).encode()).hexdigest()

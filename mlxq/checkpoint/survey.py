@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlxq.checkpoint.architecture import blocks_of, summary
+from mlxq.checkpoint.architecture import blocks_of, sanitize, summary
 from mlxq.checkpoint.source import Source
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
@@ -18,7 +18,7 @@ _ROLE_NAMES = (
     ("shared_experts", r"(^|\.)shared?_(experts?|mlp)\b"),
     ("experts", r"(^|\.)experts\.\d+\."),
     ("attention", r"attn|attention"),
-    ("mlp", r"mlp|ffn|feed_?forward|moe|(^|\.)(up|down|gate)_proj$"),
+    ("mlp", r"mlp|ffn|feed_?forward|moe|fc\d_latent|(^|\.)(up|down|gate)_proj$"),
     ("attention", r"mixer|mamba|conv|temporal"),
 )
 """Tried in order on a path within its block. `attention` covers whatever mixes tokens."""
@@ -69,7 +69,7 @@ def _failure(source: Source, grids: Mapping[str, Grid]) -> str | None:
         quantize_modules(model, grids)
         stored = dict(tree_flatten(model.parameters()))
         if hasattr(model, "sanitize"):
-            loaded = source.build(source.config).sanitize(dict(stored))
+            loaded = sanitize(source.build(source.config), stored)
             if any(loaded.get(f"{path}.weight") is not stored[f"{path}.weight"] for path in grids):
                 return "mlx-lm rewrites its weight on every load"
         model(mx.zeros((1, 2), mx.int32))

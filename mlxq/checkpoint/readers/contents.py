@@ -186,6 +186,27 @@ class Contents:
             tensors[name] = values.astype(DTYPES[entry.dtype])
         return tensors
 
+    def _files_of(self, names: Iterable[str]) -> list[str]:
+        return [] if self._export else sorted({self._places[part][0] for part in self._parts(names)})
+
+    def _parts(self, names: Iterable[str]) -> list[str]:
+        return [p for name in names for p in (self.encoded[name].parts if name in self.encoded else (name,))]
+
+    def on_disk(self, names: Iterable[str]) -> bool:
+        return all((self._location.folder / file).exists() for file in self._files_of(names))
+
+    def same(self, first: str, second: str) -> bool:
+        """Whether two tensors are equal in the narrower of their dtypes. Downloads only their shards."""
+        names = first, second
+        if self.entries[first].shape != self.entries[second].shape:
+            return False
+        self._location.fetch(self._files_of(names))
+        stored = self._stored(self._parts(names))
+        mx.eval([stored[part] for part in self._parts(names)])
+        dtype = min((DTYPES[self.entries[name].dtype] for name in names), key=lambda dtype: dtype.size)
+        a, b = (self.encoded[n].decode(stored) if n in self.encoded else stored[n] for n in names)
+        return bool(mx.array_equal(a.astype(dtype), b.astype(dtype), equal_nan=True))
+
     def packed(self, names: Iterable[str]) -> list[Packed] | None:
         """The lazy codes of these weights, or None if the downloaded files show that one has no grid."""
         self._fetch()
