@@ -56,7 +56,7 @@ def test_an_export_is_scored(tmp_path):
 
 def test_the_source_is_never_guessed(tmp_path):
     mlxq.quantize(make_model(tmp_path / "source"), "8bit", tmp_path / "out")
-    with pytest.raises(mlxq.MlxqError, match="--source"):
+    with pytest.raises(mlxq.MlxqError, match="`source`"):
         mlxq.evaluate(tmp_path / "out")
     with pytest.raises(mlxq.MlxqError, match="was not made from"):
         mlxq.evaluate(tmp_path / "out", make_model(tmp_path / "other", "mixtral"))

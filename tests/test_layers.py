@@ -10,6 +10,7 @@ import mlxq
 ROWS = [
     {"cli"},
     {"jobs"},
+    {"measure"},
     {"calibration", "presentation", "runtime"},
     {"corpus"},
     {"checkpoint"},

@@ -113,6 +113,11 @@ def window_length(config: dict[str, Any]) -> int:
     return min(WINDOW, config.get("max_position_embeddings") or config.get("n_positions") or WINDOW)
 
 
+def opening_tokens(tokenizer: Any) -> list[int]:
+    """The BOS token, if the tokenizer puts one before any text."""
+    return [t for t in tokenizer.encode("a")[:1] if t == tokenizer.bos_token_id]
+
+
 def token_ids(files: Sequence[list[Document]], tokenizer: Any, tokens: int) -> list[int]:
     """Documents drawn evenly from `files`, until they reach `tokens` tokens or run out."""
     ids: list[int] = []
@@ -129,7 +134,7 @@ def to_windows(files: Sequence[list[Document]], tokenizer: Any, tokens: int, len
         raise MlxqError(
             f"{argument('calibration_tokens')} is {tokens}. Give at least {MIN_TOKENS}; thousands work best."
         )
-    opening = [t for t in tokenizer.encode("a")[:1] if t == tokenizer.bos_token_id]
+    opening = opening_tokens(tokenizer)
     ids = token_ids(files, tokenizer, tokens)
     if len(ids) < MIN_TOKENS:
         raise MlxqError(f"The calibration text has {len(ids)} tokens. Give at least {MIN_TOKENS}.")

@@ -1,144 +1,68 @@
 """How close quantized folders are to their source."""
 
 import json
-from collections import defaultdict
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
+from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, cast
 
-import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 from mlx.utils import tree_flatten
 
-from mlxq.calibration import walk
-from mlxq.calibration.experts import indices_of
-from mlxq.calibration.lockstep import Call, Site, intercepted
-from mlxq.checkpoint.architecture import blocks_of, load_stock, load_tokenizer
+from mlxq.checkpoint.architecture import load_stock, load_tokenizer
 from mlxq.checkpoint.report import REPORT, read_report
 from mlxq.checkpoint.source import Source, is_export
 from mlxq.checkpoint.tensors import read_json
-from mlxq.checkpoint.workspace import write_file
-from mlxq.corpus import tokens
-from mlxq.device.kernels import batch_kernels, probabilities
+from mlxq.checkpoint.workspace import write_atomically
+from mlxq.corpus.evaluation import held_out_windows, text_name
+from mlxq.corpus.tokens import context_length, window_length
 from mlxq.errors import MlxqError
-from mlxq.jobs.inputs import PathLike, as_list
-from mlxq.presentation.card import EVALUATION, write_card
+from mlxq.jobs.inputs import Files, PathLike, as_list, parse_memory
+from mlxq.jobs.longrun import long_run
+from mlxq.measure.completion import complete
+from mlxq.measure.outputs import Load, Reader
+from mlxq.measure.scoring import Figures, divergences, log_likelihoods
+from mlxq.measure.tasks import Asking, Scores, Tasks, TaskScore
+from mlxq.presentation.card import EVALUATION, check_card, write_card
+from mlxq.presentation.plot import check_plot_file, plot_evaluations
 from mlxq.progress import Progress, notice, silent
+from mlxq.wording import Summarized, argument, size_text
+
+_TASK_TOKENS = 8192
+"""The most that a model reads at once in a task, unless `context` is more."""
 
 
-class Evaluation(TypedDict):
+class Evaluation(Figures):
     folder: str
     bytes: int
     bits_per_weight: float
-    tokens: int
     text: str
-    kl: float
-    """The mean of KL(source || quantized), in nats a token."""
-    kl_stderr: float
-    kl_p99: float
-    top1: float
-    perplexity: float
-    source_perplexity: float
-    router_agreement: float | None
-    """The share of the source's choices of expert that the folder also makes."""
+    tasks: list[TaskScore]
 
 
 @dataclass(frozen=True)
-class _Run:
-    logits: list[mx.array]
-    """Lazy, one [1, length, vocabulary] a window."""
-    routes: dict[str, list[np.ndarray]]
+class Folder:
+    load: Load
+    nbytes: int
+    """Of its weights."""
 
 
-def _windows(files: Sequence[Path], tokenizer: Any, wanted: int, length: int) -> list[mx.array]:
-    """Whole windows spread evenly over each file, or what there is of a short one."""
-    windows = []
-    for file in files:
-        ids = tokenizer.encode("\n\n".join(tokens.render(d, tokenizer) for d in tokens.read_documents(file)))
-        if len(ids) < 2:
-            raise MlxqError(f"{file} has fewer than two tokens. Give a longer text.")
-        whole, share = max(1, len(ids) // length), max(1, wanted // len(files))
-        if whole < share:
-            notice(f"{file.name} has only {len(ids):,} tokens, so the figures are less certain.")
-        starts = np.linspace(0, whole - 1, min(whole, share)).astype(int) * length
-        windows += [mx.array([ids[start : start + length]]) for start in starts]
-    return windows
+def _nbytes(model: nn.Module) -> int:
+    return sum(array.nbytes for _, array in tree_flatten(model.parameters()))
 
 
-def _run(model: nn.Module, windows: list[mx.array], name: str, progress: Progress) -> _Run:
-    routes: dict[str, list[np.ndarray]] = defaultdict(list)
-
-    def note(path: str, call: Call) -> Any:
-        routes[path].append(np.array(indices_of(call)))
-        return call.run()
-
-    def after_block() -> None:
-        progress(f"Running {name}", next(done), len(blocks_of(model)))
-
-    walk.widen(model)
-    done, calls = count(1), walk.trace(model).calls
-    with intercepted([Site(*item) for item in walk.expert_banks(model).items()], note):
-        logits = walk.streamed_logits(model, windows, calls, after_block)
-    return _Run(logits, routes)
-
-
-def _agreement(source: _Run, other: _Run) -> float | None:
-    shared = [
-        (ours[..., None] == theirs[..., None, :]).any(-1).ravel()
-        for path, chosen in source.routes.items()
-        for ours, theirs in zip(chosen, other.routes[path], strict=True)
-    ]
-    return float(np.concatenate(shared).mean()) if shared else None
-
-
-def _compare(source: _Run, others: list[_Run], windows: list[mx.array]) -> list[dict[str, Any]]:
-    """Window by window, so that only one window's logits are ever held."""
-    kl: list[list[np.ndarray]] = [[] for _ in others]
-    same: list[list[np.ndarray]] = [[] for _ in others]
-    surprise: list[list[np.ndarray]] = [[] for _ in range(len(others) + 1)]
-    for window in windows:
-        following = mx.arange(window.size - 1), window[0, 1:]
-        p, log_p = probabilities(source.logits.pop(0)[0])
-        surprise[-1].append(-np.asarray(log_p[following]))
-        best = log_p.argmax(-1)
-        for i, other in enumerate(others):
-            _, log_q = probabilities(other.logits.pop(0)[0])
-            kl[i].append(np.asarray((p * (log_p - log_q)).sum(-1)))
-            same[i].append(np.asarray(log_q.argmax(-1) == best))
-            surprise[i].append(-np.asarray(log_q[following]))
-    perplexities = [float(np.exp(np.concatenate(part).mean(dtype=float))) for part in surprise]
-    figures = []
-    for i, other in enumerate(others):
-        every = np.concatenate(kl[i])
-        # Tokens of one window are not independent, so the error comes from the windows' means.
-        means = np.array([part.mean() for part in kl[i]]) if len(windows) > 1 else every
-        figures.append(
-            {
-                "kl": float(every.mean()),
-                "kl_stderr": float(means.std(ddof=1) / len(means) ** 0.5),
-                "kl_p99": float(np.quantile(every, 0.99)),
-                "top1": float(np.concatenate(same[i]).mean()),
-                "perplexity": perplexities[i],
-                "source_perplexity": perplexities[-1],
-                "router_agreement": _agreement(source, other),
-            }
-        )
-    return figures
-
-
-def _load(folder: Path, trust_remote_code: bool) -> tuple[nn.Module, int]:
-    """The folder's lazy model, and the bytes of its weights."""
+def open_folder(folder: Path, trust_remote_code: bool) -> Folder:
+    """An MLX folder as mlx-lm loads it, or another format through mlxq's readers."""
     if not folder.is_dir():
         raise MlxqError(f"There is no folder {folder}. Give a model folder; download a Hub model first.")
     config = read_json(folder / "config.json")
     if not is_export(folder) and ("quantization" in config or "quantization_config" not in config):
-        model = load_stock(folder, trust_remote_code)
-        return model, sum(array.nbytes for _, array in tree_flatten(model.parameters()))
+        load = partial(load_stock, folder, trust_remote_code)
+        return Folder(load, _nbytes(load()))
     files = [path for path in folder.iterdir() if path.suffix in (".safetensors", ".quant", ".bin")]
-    return Source(folder, None, trust_remote_code).load(), sum(path.stat().st_size for path in files)
+    return Folder(Source(folder, None, trust_remote_code).load, sum(path.stat().st_size for path in files))
 
 
 def _recorded_source(folders: list[Path]) -> tuple[str, str | None]:
@@ -148,17 +72,113 @@ def _recorded_source(folders: list[Path]) -> tuple[str, str | None]:
     }
     if len(found) != 1 or not (repo := next(iter(found))[0]):
         raise MlxqError(
-            f"{', '.join(map(str, folders))}: no one Hub source is on record. Name it with --source."
+            f"{', '.join(map(str, folders))}: no one Hub source is on record. Name it with {argument('source')}."
         )
     return repo, found.pop()[1]
 
 
+def _check_origin(original: Source, model: nn.Module, folders: Mapping[str, Folder]) -> None:
+    shapes = {name: array.shape[:-1] for name, array in tree_flatten(model.parameters())}
+    for path, folder in folders.items():
+        theirs = {name: array.shape[:-1] for name, array in tree_flatten(folder.load().parameters())}
+        if odd := [name for name, shape in shapes.items() if theirs.get(name) != shape]:
+            raise MlxqError(
+                f"{path} was not made from {original.location.name}: they differ in {odd[0]}. "
+                f"Check {argument('source')}."
+            )
+
+
+def _check_saving(folder: Path) -> None:
+    if not os.access(folder, os.W_OK):
+        raise MlxqError(f"{folder} is read-only. Make it writable, or leave out {argument('save', True)}.")
+    if (folder / REPORT).exists():
+        check_card(folder)
+    else:
+        notice(f"mlxq did not write the card of {folder}, so its figures go to {EVALUATION} alone.")
+
+
+def evaluation_windows(
+    original: Source, text: Files = (), windows: int = 8, context: int | None = None
+) -> list[list[int]]:
+    """The tokens that `compare` scores. This takes seconds, and runs no model."""
+    limit = context_length(original.config)
+    if context is not None and not 2 <= context <= (limit or context):
+        most = f"2 to {limit:,}, the most that {original.location.name} reads" if limit else "2 or more"
+        raise MlxqError(f"{argument('context')} cannot be {context}. Give {most}.")
+    tokenizer = load_tokenizer(original.folder, original.trust_remote_code)
+    length = context or window_length(original.config)
+    return held_out_windows(as_list(text), tokenizer, windows, length, whole=context is not None)
+
+
+def compare(
+    original: Source,
+    models: Mapping[str, Load],
+    *,
+    text: Files = (),
+    windows: int = 8,
+    context: int | None = None,
+    max_memory: int | str | None = None,
+    progress: Progress = silent,
+) -> dict[str, dict[str, Any]]:
+    """The `Figures` and the `text` of each model, from one pass of the source."""
+    tokens = evaluation_windows(original, text, windows, context)
+    reader = Reader(original.config, parse_memory(max_memory))
+    found = divergences(reader, original.load, models, tokens, context is not None, progress)
+    return {name: {"text": text_name(as_list(text)), **figures} for name, figures in found.items()}
+
+
+def _task_scores(
+    tasks: Tasks, reader: Reader, tokenizer: Any, name: str, load: Load, progress: Progress
+) -> Scores:
+    return tasks.run(
+        lambda pairs: log_likelihoods(reader, load, pairs, lambda s: progress(f"Asking {name}", s, 1)),
+        lambda prompts: complete(
+            load(), tokenizer, prompts, lambda s: progress(f"Writing with {name}", s, 1)
+        ),
+    )
+
+
+def save_evaluation(folder: Path, result: Mapping[str, Any]) -> None:
+    """Write `result` into the folder and its card. Earlier tasks and a longer context took hours, and stay."""
+    saved = dict(result)
+    try:
+        before = read_json(folder / EVALUATION) if (folder / EVALUATION).exists() else {}
+        again = {score["task"] for score in result.get("tasks", ())}
+        earlier = [score for score in before.get("tasks", ()) if score["task"] not in again]
+        longest = before.get("longest") or before
+        reach = result["context"] if result.get("kl_by_position") else 0
+        if longest.get("kl_by_position") and longest["context"] > reach:
+            saved["longest"] = {key: longest[key] for key in ("context", "tokens", "text", "kl_by_position")}
+        saved["tasks"] = [*earlier, *result.get("tasks", ())]
+    except (MlxqError, LookupError, TypeError, AttributeError):
+        notice(f"{folder / EVALUATION} is damaged, so the new figures replace all of it.")
+    write_atomically(folder / EVALUATION, (json.dumps(saved, indent=1) + "\n").encode())
+    if (folder / REPORT).exists():
+        write_card(folder)
+
+
+def _summarized(result: Mapping[str, Any]) -> Evaluation:
+    tasks = f", {len(result['tasks'])} task scores" if result["tasks"] else ""
+    figures = f"KL {result['kl']:.4f} ± {result['kl_stderr']:.4f}, top-1 {result['top1']:.1%}{tasks}"
+    return cast(
+        Evaluation, Summarized(result, f"{result['folder']}: {size_text(result['bytes'])}, {figures}")
+    )
+
+
+@long_run()
 def evaluate(
-    folders: PathLike | Sequence[PathLike] = "mlx_model",
+    folders: Files = "mlx_model",
     source: PathLike | None = None,
     *,
-    text: PathLike | Sequence[PathLike] = (),
+    text: Files = (),
     windows: int = 8,
+    context: int | None = None,
+    tasks: Files = (),
+    limit: int | None = None,
+    num_fewshot: int | None = None,
+    apply_chat_template: bool = False,
+    include_path: PathLike | None = None,
+    max_memory: int | str | None = None,
     save: bool = False,
     plot: PathLike | None = None,
     revision: str | None = None,
@@ -168,48 +188,54 @@ def evaluate(
     """Score MLX folders against their source, in float32 and one block at a time.
 
     `source` defaults to the Hub model in the folders' reports, and `text` to a bundled one that calibration
-    never sees. `windows` of 512 tokens are spread over it. `save` puts the figures in each folder's card.
+    never sees. `windows` of 512 tokens are spread over it, or of `context` tokens, with KL by position.
+    `tasks` are names or files of lm-evaluation-harness; `limit`, `num_fewshot`, `apply_chat_template` and
+    `include_path` mean what they do there. `save` puts the figures in each folder's card.
 
-        mlxq.evaluate(["smol-4bit", "smol-3bit"])[0]["kl"]
+        mlxq.evaluate(["smol-4bit", "smol-3bit"], tasks="arc_easy", limit=200)[0]["kl"]
     """
-    paths, files = ([Path(p).expanduser() for p in as_list(given)] for given in (folders, text))
+    paths = [Path(folder).expanduser() for folder in as_list(folders)]
     if not paths or windows < 1:
         raise MlxqError("There is nothing to evaluate. Give at least one folder and one window.")
-    loaded = [_load(path, trust_remote_code) for path in paths]
+    if plot is not None:
+        check_plot_file(plot := Path(plot).expanduser())
+    names = [name.strip() for given in as_list(tasks) for name in os.fspath(given).split(",") if name.strip()]
+    asking = Asking(limit, num_fewshot, apply_chat_template, include_path)
+    if not names and (
+        unused := [name for name, value in vars(asking).items() if value is not None and value is not False]
+    ):
+        raise MlxqError(f"{argument(unused[0])} is for tasks. Name some with {argument('tasks')}.")
+    opened = {str(path): open_folder(path, trust_remote_code) for path in paths}
+    for path in paths if save else ():
+        _check_saving(path)
     if source is None:
         source, recorded = _recorded_source(paths)
         revision = revision or recorded
     original = Source(source, revision, trust_remote_code)
-    model, tokenizer = original.load(), load_tokenizer(original.folder, trust_remote_code)
-    shapes = {name: array.shape[:-1] for name, array in tree_flatten(model.parameters())}
-    size = sum(array.size for _, array in tree_flatten(model.parameters()))
-    for path, (other, _) in zip(paths, loaded, strict=True):
-        theirs = {name: array.shape[:-1] for name, array in tree_flatten(other.parameters())}
-        if odd := [name for name, shape in shapes.items() if theirs.get(name) != shape]:
-            raise MlxqError(f"{path} was not made from {source}: they differ in {odd[0]}. Check --source.")
-    batches = _windows(
-        files or [tokens.EVALUATION_FILE], tokenizer, windows, tokens.window_length(original.config)
-    )
-    names = [path.resolve().name for path in paths]
-    reference = _run(model, batches, "the source", progress)
-    runs = [_run(other, batches, name, progress) for name, (other, _) in zip(names, loaded, strict=True)]
-    with batch_kernels():
-        scores = _compare(reference, runs, batches)
-    common = {
-        "tokens": sum(b.size for b in batches),
-        "text": ", ".join(file.name for file in files) or "bundled",
-    }
-    results: list[Any] = [
-        {"folder": name, "bytes": nbytes, "bits_per_weight": 8 * nbytes / size} | common | score
-        for name, (_, nbytes), score in zip(names, loaded, scores, strict=True)
-    ]
-    for path, result in zip(paths, results, strict=True):
-        if save:
-            write_file(path / EVALUATION, json.dumps(result, indent=1) + "\n")
-            if (path / REPORT).exists():
-                write_card(path)
-    if plot is not None:
-        from mlxq.presentation.plot import plot_evaluations  # matplotlib is slow to import
+    _check_origin(original, model := original.load(shapes_only=True), opened)
+    weights = sum(array.size for _, array in tree_flatten(model.parameters()))
+    tokens = evaluation_windows(original, text, windows, context)
+    reader = Reader(original.config, parse_memory(max_memory))
+    loads = {path: folder.load for path, folder in opened.items()}
+    if names:
+        tokenizer = load_tokenizer(original.folder, trust_remote_code)
+        length = max(context or 0, min(_TASK_TOKENS, context_length(original.config) or _TASK_TOKENS))
+        chosen = Tasks(names, asking, tokenizer, length)
 
-        plot_evaluations(results, Path(plot))
+    figures = divergences(reader, original.load, loads, tokens, context is not None, progress)
+    if names:
+        scores_of = partial(_task_scores, chosen, reader, tokenizer, progress=progress)
+        reference = scores_of("the source", original.load)
+    results = []
+    for path in paths:
+        folder, name = opened[str(path)], path.resolve().name
+        sizes = {"folder": name, "bytes": folder.nbytes, "bits_per_weight": 8 * folder.nbytes / weights}
+        scores = chosen.beside(reference, scores_of(name, folder.load)) if names else []
+        results.append(
+            _summarized({**sizes, "text": text_name(as_list(text)), **figures[str(path)], "tasks": scores})
+        )
+        if save:
+            save_evaluation(path, results[-1])
+    if plot is not None:
+        plot_evaluations(results, plot)
     return results

@@ -119,6 +119,12 @@ def card_image(folder: Path) -> bytes:
     return bit_map_png(dict.fromkeys(report["kept"]) | bits)
 
 
+def check_card(folder: Path) -> None:
+    """Stop if the folder's report or the metadata of its card would keep the card from being refreshed."""
+    read_report(folder)
+    _read_card(folder / CARD)
+
+
 def base_models(folder: Path) -> list[str]:
     """The repos that the folder's card names as its origin."""
     named = _read_card(folder / CARD)[0].get("base_model")

@@ -12,7 +12,9 @@ FAMILY_PLOT = "mlxq-ladder.png"
 Json = Mapping[str, Any]
 
 
-def _with_error(value: float, error: float | None, digits: int = 4) -> str:
+def _with_error(value: float | None, error: float | None, digits: int = 4) -> str:
+    if value is None:
+        return "none"
     return f"{value:.{digits}f}" + ("" if error is None else f" ± {error:.{digits}f}")
 
 
