@@ -59,7 +59,7 @@ def held_out_windows(
         if whole and len(found[0]) < length:
             raise MlxqError(
                 f"{label} has {len(found[0]):,} tokens, too few for {argument('context', length)}. Give a "
-                f"long document, such as a book or a code base, with {argument('text')}; or a shorter context."
+                f"long text, such as a book or a code base, with {argument('text')}; or a shorter context."
             )
         if len(found[0]) < 2:
             raise MlxqError(f"{label} has fewer than two tokens. Give a longer text.")

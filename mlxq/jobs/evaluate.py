@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -72,7 +72,8 @@ def _recorded_source(folders: list[Path]) -> tuple[str, str | None]:
     }
     if len(found) != 1 or not (repo := next(iter(found))[0]):
         raise MlxqError(
-            f"{', '.join(map(str, folders))}: no one Hub source is on record. Name it with {argument('source')}."
+            f"{', '.join(map(str, folders))}: no one Hub source is on record. "
+            f"Name it with {argument('source')}."
         )
     return repo, found.pop()[1]
 
@@ -139,7 +140,7 @@ def _task_scores(
 
 
 def save_evaluation(folder: Path, result: Mapping[str, Any]) -> None:
-    """Write `result` into the folder and its card. Earlier tasks and a longer context took hours, and stay."""
+    """Write `result` into the folder and its card. The scores of other tasks and a longer context stay."""
     saved = dict(result)
     try:
         before = read_json(folder / EVALUATION) if (folder / EVALUATION).exists() else {}

@@ -67,7 +67,7 @@ class _Tally:
 
 
 def _mean(windows: Sequence[np.ndarray]) -> tuple[float, float]:
-    """The mean and its standard error. Neighbouring tokens are not independent, so windows are the samples."""
+    """The mean and its standard error. Nearby tokens are not independent, so windows are the samples."""
     every = np.concatenate(windows)
     parts = windows if len(windows) > 1 else np.array_split(every, min(_RUNS, len(every)))
     means = np.array([part.mean() for part in parts])
@@ -112,6 +112,10 @@ def _figures(name: str, tally: _Tally, lengths: Sequence[int], by_position: bool
     )
 
 
+def _part(step: Step, number: int, parts: int) -> Step:
+    return lambda share: step((number + share) / parts)
+
+
 def divergences(
     reader: Reader,
     source: Load,
@@ -120,7 +124,7 @@ def divergences(
     by_position: bool,
     progress: Progress,
 ) -> dict[str, Figures]:
-    """Each model's figures. The source runs once, and only one other model's outputs are held beside its own."""
+    """Each model's figures. The source runs once, and one other model's outputs are held beside its own."""
     tallies = {name: _Tally() for name in models}
     groups = reader.groups(windows)
     passes, done = len(groups) * (len(models) + 1), 0
@@ -145,7 +149,7 @@ def divergences(
 def log_likelihoods(
     reader: Reader, load: Load, pairs: Sequence[tuple[list[int], list[int]]], step: Step
 ) -> list[tuple[float, bool]]:
-    """For each context and continuation: the continuation's log-probability, and whether it is the greedy one."""
+    """For each context and continuation: the latter's log-probability, and whether it is the greedy one."""
     # The one-token answers to a question share their input, which is read once.
     asked: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for i, (context, answer) in enumerate(pairs):
@@ -164,9 +168,7 @@ def log_likelihoods(
                 for offset, token in enumerate(pairs[i][1])
             ]
         ).T
-        outputs = reader.read(
-            load, some, kept, lambda share, before=number: step((before + share) / len(groups))
-        )  # type: ignore[misc]
+        outputs = reader.read(load, some, kept, _part(step, number, len(groups)))
         start = 0
         with batch_kernels():
             for logits in outputs.logits():

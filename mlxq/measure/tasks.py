@@ -106,7 +106,7 @@ def _load(names: Sequence[str], include_path: Path | None) -> dict[str, Any]:
     # Indexing the harness's 14,000 tasks takes seconds, so it is done only if one of them may be meant.
     if may_be_groups or set(names) - set(files) - set(manager.all_subtasks):
         manager = TaskManager(include_path=include_path)
-    chosen = []
+    chosen: list[str] = []
     for name in names:
         if not (found := [name] if name in files else manager.match_tasks([name])):
             close = difflib.get_close_matches(name, manager.all_tasks)
