@@ -168,3 +168,15 @@ def test_an_mtp_head_is_kept_apart_from_the_shards(tmp_path):
     assert (
         mlxq.quantize(out, None, tmp_path / "again", method="rtn")["modules"][matrix]["solver"] == "carried"
     )
+
+
+def test_text_only_drops_the_towers_and_says_so(source, output, tmp_path):
+    out = tmp_path / "out"
+    report = mlxq.quantize(source, "4bit", out, method="rtn", text_only=True)
+    towers, text = _tensors(output, "towers.safetensors"), _tensors(output, "model*.safetensors")
+    assert set(report["dropped"]) == set(towers) and set(_tensors(out)) == set(text)
+    assert all(mx.array_equal(array, text[name]) for name, array in _tensors(out).items())
+    assert "vision_config" not in _json(out / "config.json")
+    assert mlxq.plan(source, "4bit", text_only=True).nbytes == report["bytes"]
+    assert "text model alone" in (out / "README.md").read_text()
+    assert mlxq.verify(out, source).findings == []

@@ -61,13 +61,14 @@ train_routers = click.option(
     is_flag=True,
     help="With --method distilled, also train the routers that the recipe keeps at 16 bits.",
 )
+text_only = click.option("--text-only", is_flag=True, help="Leave out vision and audio towers and MTP heads.")
 
 
 def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
     return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
-targets = _together(fit, context, target_bits, target_size)
+targets = _together(fit, context, target_bits, target_size, text_only)
 sizes = _together(recipe, bits, group_size, targets)
 measuring = _together(method, calibration, calibration_tokens, max_memory)
 rounding = _together(measuring, distil_tokens, train_routers)

@@ -103,6 +103,7 @@ def open_inputs(
     *,
     bits: int | None = None,
     group_size: int | None = None,
+    text_only: bool = False,
 ) -> tuple[Source, Recipe | None]:
     """The recipe, and the model given or else the recipe's own."""
     rules = _choose_recipe(recipe, bits, group_size)
@@ -115,7 +116,7 @@ def open_inputs(
         notice(f"No model was given, so the recipe's is used: {model}.")
     if rules and rules.model == os.fspath(model) and not Path(model).is_dir():
         revision = revision or rules.revision
-    return Source(model, revision, trust_remote_code), rules
+    return Source(model, revision, trust_remote_code, text_only), rules
 
 
 def choose_method(method: str | None, recipe: Recipe | None) -> str:

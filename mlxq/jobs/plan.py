@@ -48,6 +48,7 @@ def plan(
     distil_tokens: int | None = None,
     train_routers: bool = False,
     max_memory: int | str | None = None,
+    text_only: bool = False,
     save: PathLike | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
@@ -60,7 +61,9 @@ def plan(
 
         mlxq.plan("HuggingFaceTB/SmolLM2-135M-Instruct", "4bit").bits_per_weight
     """
-    source, rules = open_inputs(model, recipe, revision, trust_remote_code, bits=bits, group_size=group_size)
+    source, rules = open_inputs(
+        model, recipe, revision, trust_remote_code, bits=bits, group_size=group_size, text_only=text_only
+    )
     options = Options(
         choose_method(method, rules),
         calibration,

@@ -224,6 +224,7 @@ def quantize(
     distil_tokens: int | None = None,
     train_routers: bool = False,
     max_memory: int | str | None = None,
+    text_only: bool = False,
     force: bool = False,
     upload_repo: str | None = None,
     revision: str | None = None,
@@ -236,11 +237,13 @@ def quantize(
     target the recipe is searched for, and `recipe` pins what it names. A target is `target_bits`,
     `target_size`, or `fit`: a Mac's memory or `"here"`, with room for `context` tokens. `model` and `method`
     default to the recipe's; the method is otherwise `calibrated`. `calibration` names text, or `"self"`.
-    A run that was stopped goes on where it was.
+    Towers and MTP heads are kept unless `text_only`. A run that was stopped goes on where it was.
 
         mlxq.quantize("HuggingFaceTB/SmolLM2-135M-Instruct", "4bit", "smol-4bit")
     """
-    source, rules = open_inputs(model, recipe, revision, trust_remote_code, bits=bits, group_size=group_size)
+    source, rules = open_inputs(
+        model, recipe, revision, trust_remote_code, bits=bits, group_size=group_size, text_only=text_only
+    )
     options = Options(
         choose_method(method, rules),
         calibration,

@@ -193,6 +193,7 @@ def search(
     calibration: Files = (),
     calibration_tokens: int | None = None,
     max_memory: int | str | None = None,
+    text_only: bool = False,
     revision: str | None = None,
     trust_remote_code: bool = False,
     progress: Progress = silent,
@@ -205,7 +206,7 @@ def search(
 
         mlxq.search("HuggingFaceTB/SmolLM2-135M-Instruct", "smol.json", target_bits=4.5)
     """
-    source, base = open_inputs(model, recipe, revision, trust_remote_code)
+    source, base = open_inputs(model, recipe, revision, trust_remote_code, text_only=text_only)
     options = Options(choose_method(method, base), calibration, calibration_tokens, parse_memory(max_memory))
     layout = survey(source)
     target = read_target(source, layout, target_bits, target_size, fit, context, required=True)
