@@ -61,7 +61,8 @@ FAMILIES = {
     },
     "mistral3": {
         "text_config": TEXT | {"model_type": "mistral"},
-        "vision_config": VIT | {"model_type": "pixtral", "head_dim": 32, "image_size": 32, "patch_size": 8},
+        "vision_config": VIT
+        | {"model_type": "pixtral", "hidden_act": "silu", "head_dim": 32, "image_size": 32, "patch_size": 8},
         "image_token_index": 300,
     },
     "qwen2_5_vl": {

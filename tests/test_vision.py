@@ -1,7 +1,5 @@
 """Multimodal models through stock mlx-vlm, against what transformers computes."""
 
-import json
-
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -12,6 +10,13 @@ import mlxq
 
 torch = pytest.importorskip("torch")
 vlm = pytest.importorskip("mlx_vlm.utils")
+
+
+@pytest.fixture(autouse=True)
+def without_a_compiler():
+    mx.disable_compile()
+    yield
+    mx.enable_compile()
 
 
 def _error(ours, truth):
@@ -28,9 +33,13 @@ def _float32(model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_output_loads_in_both_libraries_and_sees_what_its_source_does(tmp_path, family):
     truth, out = save_with_transformers(tmp_path / "source", family), tmp_path / "out"
-    report = mlxq.quantize(tmp_path / "source", {"*": 8, "@vision": {"bits": 8, "group_size": 32}}, out, method="rtn")
+    report = mlxq.quantize(
+        tmp_path / "source", {"*": 8, "@vision": {"bits": 8, "group_size": 32}}, out, method="rtn"
+    )
     assert any(module["role"] == "vision" for module in report["modules"].values())
-    assert report["bytes"] == sum(a.nbytes for f in out.glob("*.safetensors") for a in mx.load(str(f)).values())
+    assert report["bytes"] == sum(
+        a.nbytes for f in out.glob("*.safetensors") for a in mx.load(str(f)).values()
+    )
 
     inputs, tokens = picture_inputs(family), np.arange(10, 30)[None]
     with torch.no_grad():

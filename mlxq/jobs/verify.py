@@ -10,7 +10,15 @@ import mlx.core as mx
 
 from mlxq.calibration.walk import streamed_logits, trace
 from mlxq.checkpoint import vlm
-from mlxq.checkpoint.architecture import blocks_of, load_stock, load_tokenizer, summary
+from mlxq.checkpoint.architecture import (
+    blocks_of,
+    load_stock,
+    load_tokenizer,
+    model_builder,
+    read_config,
+    sanitize,
+    summary,
+)
 from mlxq.checkpoint.config import is_entry, portability_findings
 from mlxq.checkpoint.proof import is_lossless
 from mlxq.checkpoint.report import RECIPE, REPORT, Report, read_report
@@ -133,8 +141,9 @@ def _value_findings(folder: Path) -> Iterator[str]:
 
 
 def changed_on_load(folder: Path, trust_remote_code: bool) -> Iterator[str]:
-    model, stored = load_stock(folder, trust_remote_code), _tensors(folder, sidecars=())
-    loaded = model.sanitize(dict(stored)) if hasattr(model, "sanitize") else {}
+    load_stock(folder, trust_remote_code)
+    config, stored = read_config(folder), _tensors(folder, sidecars=())
+    loaded = sanitize(model_builder(folder, config, trust_remote_code)(config), stored)
     for name in [name for name in loaded if name in stored and loaded[name] is not stored[name]]:
         before, after = stored.pop(name), loaded.pop(name)
         mx.eval(before)
