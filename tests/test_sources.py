@@ -1,6 +1,7 @@
 """Model folders as people really have them: huge, half downloaded, or saved on Windows or a Mac."""
 
 import json
+import os
 from pathlib import Path
 
 import mlx.core as mx
@@ -25,6 +26,27 @@ def test_lineage_follows_thousands_of_tensors():
     assert (origins["top"].sources, origins["top"].operations) == (("e2998",), {"Split"})
     assert origins["shifted"].sources == ("e2998",) and "Constant" in origins["shifted"].operations
     assert (origins["same"].sources, origins["same"].operations) == (("e2999",), set())
+
+
+@pytest.mark.parametrize("architecture", ["deepseek_v3", "qwen3_moe"])
+def test_one_block_is_read_from_its_own_shards(tmp_path, architecture):
+    source = Source(make_model(tmp_path, architecture, shards=100, num_hidden_layers=11))
+    whole = {name: array for name, array in source.weights().items() if name.startswith("model.layers.1.")}
+    mx.eval(whole)
+    index = json.loads((tmp_path / INDEX).read_text())["weight_map"]
+    for file in set(index.values()) - {file for name, file in index.items() if ".layers.1." in name}:
+        (tmp_path / file).write_bytes(b"")
+    block = dict(source.read(["model.layers.1"]))
+    assert block.keys() == whole.keys() and all(mx.array_equal(block[name], whole[name]) for name in whole)
+
+
+def test_reading_ahead_touches_the_bytes_of_those_tensors_alone(tmp_path, monkeypatch):
+    source, seen = Source(make_model(tmp_path, "qwen3_moe", shards=2)), []
+    monkeypatch.setattr(os, "preadv", lambda file, into, at: seen.append(os.pread(file, len(into[0]), at)))
+    source.read_ahead(["model.layers.1.mlp.switch_mlp", "lm_head.weight"]).join()
+    stored = {name: array for file in tmp_path.glob("*.safetensors") for name, array in mx.load(file).items()}
+    wanted = [array for name, array in stored.items() if "1.mlp.experts" in name or "lm_head" in name]
+    assert sorted(seen) == sorted(bytes(array) for array in wanted)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -3,9 +3,11 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
+from threading import Thread
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -14,6 +16,7 @@ from mlx.utils import tree_flatten
 from mlxq.checkpoint.architecture import read_config
 from mlxq.checkpoint.location import locate, side_files
 from mlxq.checkpoint.parts import Parts, names_apart
+from mlxq.checkpoint.prefetch import prefetch
 from mlxq.checkpoint.readers.carry import Carrier
 from mlxq.checkpoint.readers.contents import Contents, float_config
 from mlxq.checkpoint.readers.exported import find_manifest
@@ -123,6 +126,32 @@ class Source:
 
     def weights(self) -> dict[str, mx.array]:
         return dict(tree_flatten(self.load().parameters())) | self.parts.weights()
+
+    def _under(self, prefixes: Iterable[str]) -> dict[str, tuple[str, ...]]:
+        """The text model's weights at or below these paths, each with the tensors that it is made from."""
+        starts = tuple(f"{prefix.removesuffix('.')}." for prefix in prefixes)
+        return {
+            name: origin.sources for name, origin in self.origins.items() if f"{name}.".startswith(starts)
+        }
+
+    def read(self, prefixes: Iterable[str]) -> Iterator[tuple[str, mx.array]]:
+        """The text model's weights at or below these paths, such as one block's, each evaluated in its turn.
+
+        Only their shards are opened. A weight's bytes are in memory before anything is decoded or stacked,
+        since Metal's watchdog stops GPU work that waits for the disk.
+        """
+        wanted, contents = self._under(prefixes), self.contents
+        names = dict.fromkeys(chain(*wanted.values()))
+        raw = contents.raw(names)
+        weights = self.translate(contents.placeholders() | contents.decode(names, raw))
+        for name, sources in wanted.items():
+            mx.eval([raw.pop(part) for part in contents.parts(sources) if part in raw])
+            mx.eval(weights[name])
+            yield name, weights.pop(name)
+
+    def read_ahead(self, prefixes: Iterable[str]) -> Thread:
+        """Start to bring into the system's file cache what `read` will need for these paths, and return."""
+        return prefetch(self.contents.places(chain(*self._under(prefixes).values())))
 
     @cached_property
     def origins(self) -> dict[str, Origin]:

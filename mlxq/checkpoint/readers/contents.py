@@ -1,8 +1,9 @@
 """Any checkpoint as floating-point tensors under its own names, with no need for an architecture."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from pathlib import Path
 
 import mlx.core as mx
 
@@ -176,33 +177,45 @@ class Contents:
         return {name: entry.placeholder() for name, entry in self.entries.items()}
 
     def load(self) -> dict[str, mx.array]:
+        return self.decode(self.entries, self.raw(self.entries))
+
+    def raw(self, names: Iterable[str]) -> dict[str, mx.array]:
+        """Fresh lazy reads of the stored tensors that these are made from. Opens only their shards."""
         self._fetch()
-        stored = self._stored(self.stored)
+        return self._stored(self.parts(names))
+
+    def decode(self, names: Iterable[str], stored: Mapping[str, mx.array]) -> dict[str, mx.array]:
+        """The named tensors, lazily, from their `raw` ones."""
         if not self.encoded:
-            return {name: stored[name] for name in self.entries}
+            return {name: stored[name] for name in names}
         tensors = {}
-        for name, entry in self.entries.items():
+        for name in names:
             values = self.encoded[name].decode(stored) if name in self.encoded else stored[name]
-            tensors[name] = values.astype(DTYPES[entry.dtype])
+            tensors[name] = values.astype(DTYPES[self.entries[name].dtype])
         return tensors
 
-    def _files_of(self, names: Iterable[str]) -> list[str]:
-        return [] if self._export else sorted({self._places[part][0] for part in self._parts(names)})
+    def places(self, names: Iterable[str]) -> dict[Path, list[str]]:
+        """By safetensors file, the stored tensors that these are made from."""
+        found = defaultdict(list)
+        for part in [] if self._export else self.parts(names):
+            found[self._places[part][0]].append(part)
+        return {self._location.folder / shard: parts for shard, parts in found.items()}
 
-    def _parts(self, names: Iterable[str]) -> list[str]:
+    def parts(self, names: Iterable[str]) -> list[str]:
+        """The stored tensors that these are made from."""
         return [p for name in names for p in (self.encoded[name].parts if name in self.encoded else (name,))]
 
     def on_disk(self, names: Iterable[str]) -> bool:
-        return all((self._location.folder / file).exists() for file in self._files_of(names))
+        return all(path.exists() for path in self.places(names))
 
     def same(self, first: str, second: str) -> bool:
         """Whether two tensors are equal in the narrower of their dtypes. Downloads only their shards."""
         names = first, second
         if self.entries[first].shape != self.entries[second].shape:
             return False
-        self._location.fetch(self._files_of(names))
-        stored = self._stored(self._parts(names))
-        mx.eval([stored[part] for part in self._parts(names)])
+        self._location.fetch([path.name for path in self.places(names)])
+        stored = self._stored(self.parts(names))
+        mx.eval([stored[part] for part in self.parts(names)])
         dtype = min((DTYPES[self.entries[name].dtype] for name in names), key=lambda dtype: dtype.size)
         a, b = (self.encoded[n].decode(stored) if n in self.encoded else stored[n] for n in names)
         return bool(mx.array_equal(a.astype(dtype), b.astype(dtype), equal_nan=True))
