@@ -58,6 +58,16 @@ def check_writable(path: Path) -> None:
         raise MlxqError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
 
 
+def require_space(output: Path, nbytes: int) -> None:
+    """Stop unless the disk on which `output` lies, or will lie, has `nbytes` free."""
+    free = shutil.disk_usage(output if output.exists() else output.parent).free
+    if free < nbytes:
+        raise MlxqError(
+            f"{output} needs {nbytes / 1e6:,.0f} MB more, and its disk has {free / 1e6:,.0f} MB free. "
+            f"Make room, or choose an {argument('output')} on another disk."
+        )
+
+
 @dataclass(frozen=True)
 class Workspace:
     """`root` lies beside `output`, so that a rename moves the finished folder into place."""
@@ -86,15 +96,14 @@ class Workspace:
             # On a drive without extended attributes, macOS removes `._NAME` along with NAME.
             shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
+    @property
+    def used(self) -> int:
+        """The bytes of disk that earlier work takes."""
+        return sum(path.stat().st_blocks * 512 for path in self.root.rglob("*"))
+
     def require_space(self, total: int) -> None:
         """Stop unless the disk has room for the workspace to grow to `total` bytes."""
-        used = sum(path.stat().st_blocks * 512 for path in self.root.rglob("*"))
-        free = shutil.disk_usage(self.root).free
-        if free < total - used:
-            raise MlxqError(
-                f"{self.output} needs {(total - used) / 1e6:,.0f} MB more, and its disk has "
-                f"{free / 1e6:,.0f} MB free. Make room, or choose an {argument('output')} on another disk."
-            )
+        require_space(self.output, total - self.used)
 
     def install(self) -> None:
         """Move the staged folder into place. Until then an earlier output stays whole."""
@@ -125,11 +134,24 @@ def _lock(root: Path, output: Path) -> int:
 
 
 @contextmanager
+def disk_faults(output: Path) -> Iterator[None]:
+    """Turn a fault of the disk while `output` is made into one message."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise MlxqError(
+                f"The disk filled up while writing {output}. Make room and run the same command to go on."
+            ) from error
+        raise MlxqError(f"Cannot write {output}: {error}. Fix that and run the same command.") from error
+
+
+@contextmanager
 def workspace(output: Path) -> Iterator[Workspace]:
     """Lock the workspace of `output`. It is removed on exit only when it holds no work."""
     output = output.resolve()
     root = output.with_name(f".{output.name}.mlxq-partial")
-    try:
+    with disk_faults(output):
         descriptor = _lock(root, output)
         try:
             # A kill between the two renames of `install` leaves the earlier output here.
@@ -140,9 +162,3 @@ def workspace(output: Path) -> Iterator[Workspace]:
             if not any(root.iterdir()):
                 root.rmdir()
             os.close(descriptor)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise MlxqError(
-                f"The disk filled up while writing {output}. Make room and run the same command to go on."
-            ) from error
-        raise MlxqError(f"Cannot write {output}: {error}. Fix that and run the same command.") from error

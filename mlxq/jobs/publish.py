@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
@@ -43,11 +44,33 @@ def _refuse_source(repo: str, source_repo: str | None) -> None:
         raise MlxqError(f"{repo} is the repo that the model came from. Choose another, such as {repo}-mlx.")
 
 
-def check_destination(repo: str, source_repo: str | None) -> None:
+def _refuse_public(remote: Remote) -> None:
+    if remote.is_public():
+        raise MlxqError(
+            f"{remote.repo} exists and is public. Make it private in its settings, "
+            f"or leave out {argument('private', True)}."
+        )
+
+
+def _is_foreign(files: Collection[str]) -> bool:
+    """Whether a repo with these files holds a model that mlxq did not write."""
+    return REPORT not in files and any(map(_WEIGHTS.fullmatch, files))
+
+
+def check_destination(
+    repo: str, source_repo: str | None, *, private: bool = False, may_replace: bool = True
+) -> None:
     """Stop, before any slow work, if a model from `source_repo` could not be published to `repo`."""
     remote = Remote(repo)
     _refuse_source(repo, source_repo)
     remote.check_access()
+    if private:
+        _refuse_public(remote)
+    if not may_replace and _is_foreign(remote.files()):
+        raise MlxqError(
+            f"{repo} holds a model that mlxq did not write. Pass {argument('force', True)} to replace it, "
+            f"or publish under another name with {command('publish')}."
+        )
 
 
 def _contents(folder: Path, report: Report, card: str) -> dict[str, Path | bytes]:
@@ -113,11 +136,8 @@ def publish(
         notice("There is no Hub token. The upload itself needs one: run `hf auth login`.")
     else:
         remote.check_access()
-    if private and remote.is_public():
-        raise MlxqError(
-            f"{repo} exists and is public. Make it private in its settings, "
-            f"or leave out {argument('private', True)}."
-        )
+    if private:
+        _refuse_public(remote)
     present = remote.files()
     with tempfile.TemporaryDirectory() as cache:
         published = remote.download(CARD, Path(cache)) if {CARD, REPORT} <= set(present) else None
@@ -133,7 +153,7 @@ def publish(
     files = _contents(folder, report, card)
     _refuse_token(files)
     stale = sorted(name for name in present if name not in files and _is_stale(name))
-    if REPORT not in present and any(map(_WEIGHTS.fullmatch, present)):
+    if _is_foreign(present):
         notice(
             f"{repo} holds a model that mlxq did not write. Once replaced, it is only in the repo's history."
         )

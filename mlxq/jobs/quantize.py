@@ -77,14 +77,28 @@ class Run:
         side = sum((self.source.folder / name).stat().st_size for name in side_files(self.source.folder))
         return self.plan.nbytes + side + (self.calibration.disk if self.calibration else 0) + _SPARE_BYTES
 
-    def finished(self, output: Path) -> Report | None:
-        """The report of `output`, if these very inputs made it and it is whole."""
+    def finished(self, space: Workspace) -> Report | None:
+        """The output's report, if these very inputs made it and it is whole."""
         try:
-            report = read_report(output)
+            report = read_report(space.output)
         except MlxqError:
             return None
-        whole = report["inputs"] == self.inputs and not any(checksum_findings(output, report))
-        return report if whole else None
+        if report["inputs"] != self.inputs or any(checksum_findings(space.output, report)):
+            return None
+        notice(f"{space.output} already holds the result of this command.")
+        space.clear()
+        return report
+
+    def make(self, space: Workspace, force: bool, progress: Progress) -> Report:
+        """Write and check the folder, and move it into place."""
+        _tell(self.notes)
+        check_replaceable(space.output, self.source.folder, force)
+        self.check_first(space)
+        report = self.write(space, progress)
+        self.check_result(space, progress)
+        check_replaceable(space.output, self.source.folder, force)
+        space.install()
+        return report
 
     def check_first(self, space: Workspace) -> None:
         """Try, in seconds, whatever could otherwise fail after the slow work."""
@@ -156,18 +170,7 @@ def build(
 ) -> Report:
     """Make the folder of `plan`, unless the output already is that folder."""
     run = adapt(Run.prepare(source, plan, rules, options))
-    _tell(run.notes)
-    if not force and (report := run.finished(space.output)):
-        notice(f"{space.output} already holds the result of this command.")
-        space.clear()
-        return report
-    check_replaceable(space.output, source.folder, force)
-    run.check_first(space)
-    report = run.write(space, progress)
-    run.check_result(space, progress)
-    check_replaceable(space.output, source.folder, force)
-    space.install()
-    return report
+    return (None if force else run.finished(space)) or run.make(space, force, progress)
 
 
 def check_output(output: PathLike, source: Source, force: bool) -> Path:
@@ -182,14 +185,21 @@ def check_output(output: PathLike, source: Source, force: bool) -> Path:
     return path
 
 
-def check_before_search(searcher: Searcher, target: Target, space: Workspace, force: bool) -> None:
-    """Make the first checks of `build` on a plan of the target's size, since the search is slow too."""
-    source, draft = searcher.source, searcher.draft(target)
+def looks_made(output: Path, target: Target, options: Options) -> bool:
+    """Whether `output` was made for this target and method. Only the search can say if it is the same."""
     with suppress(MlxqError):
-        if not force and read_json(space.output / RECIPE).get("$description") == target.description:
-            return  # perhaps the result of this very command, which `build` will know
-    check_replaceable(space.output, source.folder, force)
-    Run.prepare(source, draft, searcher.base, searcher.options).check_first(space)
+        recipe = read_json(output / RECIPE)
+        return (recipe.get("$description"), recipe.get("$method")) == (target.description, options.method)
+    return False
+
+
+def check_before_search(searcher: Searcher, target: Target, space: Workspace, force: bool) -> Run:
+    """Make the first checks of a run on a plan of the target's size, since the search is slow too."""
+    draft = searcher.draft(target)
+    check_replaceable(space.output, searcher.source.folder, force)
+    run = Run.prepare(searcher.source, draft, searcher.base, searcher.options)
+    run.check_first(space)
+    return run
 
 
 def search_rules(searcher: Searcher, target: Target) -> Recipe:
@@ -260,7 +270,8 @@ def quantize(
     with workspace(output) as space:
         if target:
             searcher = Searcher(source, layout, rules, options, progress)
-            check_before_search(searcher, target, space, force)
+            if force or not looks_made(output, target, options):
+                check_before_search(searcher, target, space, force)
             rules = search_rules(searcher, target)
         report = build(source, make_plan(rules, layout), rules, options, space, force, progress)
     if (calibration or calibration_tokens) and not (report["calibration"] or target):
