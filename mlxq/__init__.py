@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from mlxq.jobs.evaluate import evaluate
     from mlxq.jobs.export import export
     from mlxq.jobs.inspect import inspect
+    from mlxq.jobs.ladder import ladder
     from mlxq.jobs.plan import plan
     from mlxq.jobs.publish import publish
     from mlxq.jobs.quantize import quantize
@@ -34,6 +35,7 @@ __all__ = [
     "export",
     "generate",
     "inspect",
+    "ladder",
     "plan",
     "publish",
     "quantize",

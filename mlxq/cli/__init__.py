@@ -15,6 +15,7 @@ _COMMANDS = {
     "plan": "plan",
     "recipes": "plan",
     "search": "search",
+    "ladder": "ladder",
     "verify": "verify",
     "eval": "evaluate",
     "generate": "run",

@@ -43,6 +43,9 @@ context = click.option(
 recipe = click.option(
     "--recipe", "-r", metavar="FILE|NAME", help="A recipe file, or a name from `mlxq recipes`."
 )
+base = click.option(
+    "--recipe", "-r", metavar="BASE", help="A recipe whose rules pin the modules that they name."
+)
 bits = click.option(
     "--bits", "--q-bits", type=int, metavar="N", help="The bundled recipe of 2, 3, 4, 5, 6 or 8 bits."
 )

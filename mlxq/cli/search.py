@@ -13,7 +13,7 @@ from mlxq.cli.terminal import progress_bars, size_text, table
 @click.command("search")
 @options.model()
 @options.targets
-@click.option("--recipe", "-r", metavar="BASE", help="A recipe whose rules pin the modules that they name.")
+@options.base
 @click.option("--output", "-o", required=True, metavar="RECIPE", help="The recipe file to write.")
 @click.option("--report", metavar="FILE", help="Also write each module's saliency and bits.")
 @options.measuring

@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from mlxq.checkpoint.workspace import write_atomically
 from mlxq.presentation.card import FAMILY, write_card
@@ -23,15 +23,20 @@ class Rung(TypedDict):
     """Its figures, as `evaluate` gives them."""
     plain: Mapping[str, Any] | None
     """Those of plain rounding at about the same size."""
+    scored_on: NotRequired[str]
+    """A hash of the tokens."""
+
+
+def figures(result: Mapping[str, Any]) -> dict[str, Any]:
+    """What the table and the plot show of an evaluation."""
+    return {key: result[key] for key in _FIGURES}
 
 
 def write_family(folders: Sequence[Path], rungs: Sequence[Rung]) -> None:
     """Put `rungs` into each folder, which has the name of one of them, and refresh its card."""
-
-    def figures(result: Mapping[str, Any] | None) -> dict[str, Any] | None:
-        return {key: result[key] for key in _FIGURES} if result else None
-
-    stored = [{**r, "result": figures(r["result"]), "plain": figures(r["plain"])} for r in rungs]
+    stored = [
+        {**r, "result": figures(r["result"]), "plain": r["plain"] and figures(r["plain"])} for r in rungs
+    ]
     with tempfile.TemporaryDirectory() as scratch:
         named = [{**rung["result"], "folder": rung["folder"], "kl_by_position": None} for rung in rungs]
         plot_evaluations(named, file := Path(scratch, FAMILY_PLOT), [p for r in rungs if (p := r["plain"])])
