@@ -6,9 +6,12 @@ import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
-from models import make_model
+from mlx_lm.models.cache import make_prompt_cache
+from models import ARCHITECTURES, make_model
 
 import mlxq
+from mlxq.checkpoint.source import Source
+from mlxq.measure import outputs
 
 TEXT = "".join(f"Line {i} of a text that is long enough for three windows.\n" for i in range(28))
 
@@ -60,3 +63,56 @@ def test_the_source_is_never_guessed(tmp_path):
         mlxq.evaluate(tmp_path / "out")
     with pytest.raises(mlxq.MlxqError, match="was not made from"):
         mlxq.evaluate(tmp_path / "out", make_model(tmp_path / "other", "mixtral"))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_chunks_groups_and_pieces_give_the_logits_of_whole_windows(tmp_path, monkeypatch, architecture):
+    source = Source(make_model(tmp_path, architecture, dtype=mx.float32))
+    windows = np.random.default_rng(0).integers(0, 320, (2, 40)).tolist()
+    expected = (model := source.load())(mx.array(windows), cache=make_prompt_cache(model)).flatten(0, 1)
+    monkeypatch.setattr(outputs, "_BATCH_TOKENS", 14)
+    monkeypatch.setattr(outputs, "_PIECE_BYTES", 4 * 320 * 30)
+    pieces = list(outputs.Reader(model, None).read(source.load, windows, lambda _: None).logits())
+    assert list(map(len, pieces)) == [30, 30, 20]
+    assert mx.abs(mx.concatenate(pieces) - expected).max() < 1e-3
+
+
+def test_kl_by_position_does_not_depend_on_the_memory_and_stays_in_the_card(tmp_path):
+    source, out, text = (
+        make_model(tmp_path / "source", "gemma3_text"),
+        tmp_path / "out",
+        tmp_path / "text.txt",
+    )
+    mlxq.quantize(source, "3bit", out, method="rtn")
+    text.write_text(TEXT[:600])
+    ids = mx.array(mlx_lm.load(str(source))[1].encode(TEXT[:600])).reshape(2, 300)
+    p, q = log_probabilities(source, ids), log_probabilities(out, ids)
+    kl = (np.exp(p) * (p - q)).sum(-1)
+    for memory in (None, "1MB"):
+        (result,) = mlxq.evaluate(
+            out, source, text=text, windows=2, context=300, max_memory=memory, save=True
+        )
+        spans = [(span["start"], span["end"]) for span in result["kl_by_position"]]
+        assert spans == [(0, 64), (64, 128), (128, 300)]
+        expected = [kl[:, start:end].mean() for start, end in spans]
+        assert [span["kl"] for span in result["kl_by_position"]] == pytest.approx(expected, rel=5e-3)
+    mlxq.evaluate(out, source, windows=1, save=True)
+    assert f"| 129 to 300 | {expected[-1]:.2f}"[:-1] in (out / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"context": 2048}, "2 to 1,024"),
+        ({"context": 1000, "text": "short.txt"}, "has 10 tokens, too few"),
+        ({"plot": "plot.bmp"}, "format of the plot"),
+        ({"limit": 5}, "`limit` is for tasks"),
+        ({"max_memory": "lots"}, "lots"),
+    ],
+)
+def test_bad_arguments_stop_before_any_model_runs(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "short.txt").write_text("Ten bytes.")
+    source = make_model(tmp_path / "source")
+    with pytest.raises(mlxq.MlxqError, match=message):
+        mlxq.evaluate(source, source, progress=lambda *_: pytest.fail("A model ran."), **arguments)

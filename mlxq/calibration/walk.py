@@ -180,13 +180,23 @@ def streamed_logits(
     after_block: Callable[[], None],
     kernels: Callable[[], AbstractContextManager[Any]] = batch_kernels,
 ) -> list[mx.array]:
+    return streamed(model, forward_passes(model, batches), counts, after_block, kernels)
+
+
+def streamed(
+    model: nn.Module,
+    passes: Sequence[Callable[[], Any]],
+    counts: Counter[str],
+    after_block: Callable[[], None],
+    kernels: Callable[[], AbstractContextManager[Any]] = batch_kernels,
+) -> list[mx.array]:
     """Run a lazily loaded model with one block in memory at a time, and use it up. The logits are lazy.
 
     `counts` is from its `Trace`: a block is dropped after its last call.
     """
     blocks, left = blocks_of(model), counts.copy()
     materialize_ends(model)
-    with kernels(), Lockstep(forward_passes(model, batches), block_sites(model)) as run:
+    with kernels(), Lockstep(passes, block_sites(model)) as run:
         for path, calls in run:
             materialize(blocks[path])
             with kernels():

@@ -123,7 +123,7 @@ def compare(
 ) -> dict[str, dict[str, Any]]:
     """The `Figures` and the `text` of each model, from one pass of the source."""
     tokens = evaluation_windows(original, text, windows, context)
-    reader = Reader(original.config, parse_memory(max_memory))
+    reader = Reader(original.load(shapes_only=True), parse_memory(max_memory))
     found = divergences(reader, original.load, models, tokens, context is not None, progress)
     return {name: {"text": text_name(as_list(text)), **figures} for name, figures in found.items()}
 
@@ -216,7 +216,7 @@ def evaluate(
     _check_origin(original, model := original.load(shapes_only=True), opened)
     weights = sum(array.size for _, array in tree_flatten(model.parameters()))
     tokens = evaluation_windows(original, text, windows, context)
-    reader = Reader(original.config, parse_memory(max_memory))
+    reader = Reader(model, parse_memory(max_memory))
     loads = {path: folder.load for path, folder in opened.items()}
     if names:
         tokenizer = load_tokenizer(original.folder, trust_remote_code)

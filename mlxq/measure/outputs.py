@@ -1,19 +1,24 @@
-"""What a model predicts for sequences of tokens, computed one block at a time."""
+"""What a model predicts for sequences of tokens, computed one block at a time, within a memory budget."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from functools import partial
+from itertools import count, pairwise
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+import psutil
 
 from mlxq.calibration import walk
 from mlxq.calibration.experts import indices_of
 from mlxq.calibration.lockstep import Call, Site, intercepted
 from mlxq.checkpoint.architecture import blocks_of
+from mlxq.measure.chunks import Chunk, Chunks
+from mlxq.measure.head import Head
+from mlxq.progress import notice
 
 Load = Callable[[], nn.Module]
 """Gives a new lazy model each time, since a pass uses its model up."""
@@ -21,37 +26,102 @@ Load = Callable[[], nn.Module]
 Step = Callable[[float], None]
 """Called with the share of the work that is done."""
 
+_BATCH_TOKENS = 2048
+_LEAST_TOKENS = 64
+_PIECE_BYTES = 32 << 20
+"""Of logits, unless the head is so large that reading it for each piece would take longer than using it."""
+
+
+def _forward(model: nn.Module, tokens: mx.array) -> mx.array:
+    return walk.forward_passes(model, [tokens])[0]()
+
 
 @dataclass(frozen=True)
 class Outputs:
-    pieces: list[mx.array]
+    head: Head
+    rows: mx.array
+    """The hidden states [tokens, width] that reached the head."""
+    piece: int
     routes: dict[str, list[np.ndarray]]
+    """By module of experts: the experts [..., k] that each of its calls chose."""
 
     def logits(self) -> Iterator[mx.array]:
-        yield from self.pieces
+        """Those of `rows`, a piece at a time."""
+        for start in range(0, len(self.rows), self.piece):
+            yield self.head.logits(self.rows[start : start + self.piece])
 
 
 class Reader:
-    def __init__(self, config: Any, max_memory: int | None) -> None:
-        pass
+    """Runs models that have the shapes of `model`. All of them get the same batches and pieces."""
+
+    def __init__(self, model: nn.Module, max_memory: int | None) -> None:
+        head = Head(model, _forward)
+        self._budget = max_memory or psutil.virtual_memory().total // 2
+        self._width, self._in_chunks = head.width, Chunks(model).possible
+        wanted = max(_PIECE_BYTES // (4 * head.words), head.width // 16)
+        self._piece = max(1, min(wanted, self._budget // (32 * 4 * head.words)))
 
     def groups(self, sequences: Sequence[Sequence[int]]) -> list[slice]:
-        return [slice(0, len(sequences))]
+        """As many sequences as one pass can take. Half of the budget is for their hidden states and masks."""
+        starts, used = [0], 0
+        for i, length in enumerate(map(len, sequences)):
+            size = length * (4 * 4 * self._width + length // 2)
+            if used and used + size > self._budget // 2:
+                starts, used = [*starts, i], 0
+            used += size
+        return [slice(*ends) for ends in pairwise([*starts, len(sequences)]) if sequences]
+
+    def _batch_tokens(self, length: int) -> int:
+        """A quarter of the budget is for what a block holds: its MLP's activations, and attention scores."""
+        heads = max(4, self._width // 64)
+        fitting = self._budget // 4 // (4 * (32 * self._width + 3 * heads * length))
+        return min(_BATCH_TOKENS, max(_LEAST_TOKENS, fitting))
+
+    def _chunks(self, sequences: Sequence[Sequence[int]], padded: bool) -> Iterator[Chunk]:
+        """Neighbouring sequences in batches. Padding follows a sequence, so none of its tokens sees it."""
+        first = 0
+        while first < len(sequences):
+            end, length = first + 1, len(sequences[first])
+            while end < len(sequences) and (padded or len(sequences[end]) == length):
+                longest = max(length, len(sequences[end]))
+                if (end + 1 - first) * longest > self._batch_tokens(longest):
+                    break
+                end, length = end + 1, longest
+            tokens = mx.array([[*some, *[0] * (length - len(some))] for some in sequences[first:end]])
+            parts = -(-length // self._batch_tokens(length))
+            if parts > 1 and not self._in_chunks:
+                notice("This model's layers share a cache, so it reads a window whole, in more memory.")
+                parts = 1
+            for start, stop in pairwise(length * part // parts for part in range(parts + 1)):
+                yield Chunk(tokens[:, start:stop], first, start, stop == length)
+            first = end
 
     def read(
-        self, load: Load, sequences: Sequence[Sequence[int]], kept: Sequence[int], step: Step
+        self, load: Load, sequences: Sequence[Sequence[int]], step: Step, kept: Sequence[int] | None = None
     ) -> Outputs:
-        model, routes = load(), defaultdict(list)
+        """The outputs at every token, with the routes; or only at the last `kept` tokens of each sequence."""
+        walk.widen(model := load())
+        head, chunks, calls = Head(model, _forward), Chunks(model), walk.trace(model).calls
+        batches = list(self._chunks(sequences, padded=kept is not None))
+        routes: dict[str, list[np.ndarray]] = defaultdict(list)
+        reached: list[mx.array] = []
 
         def note(path: str, call: Call) -> Any:
-            routes[path].append(np.array(indices_of(call)))
+            if path == head.site.path:
+                reached.append(call.x)
+            else:
+                routes[path].append(np.array(indices_of(call)).astype(np.uint16))
             return call.run()
 
-        walk.widen(model)
-        done, calls = count(1), walk.trace(model).calls
-        batches = [mx.array([sequence]) for sequence in sequences]
-        with intercepted([Site(*item) for item in walk.expert_banks(model).items()], note):
-            logits = walk.streamed_logits(
-                model, batches, calls, lambda: step(next(done) / len(blocks_of(model)))
-            )
-        return Outputs([rows[0, -last:] for rows, last in zip(logits, kept, strict=True)], routes)
+        banks = [Site(*item) for item in walk.expert_banks(model).items() if kept is None]
+        done, blocks = count(1), len(blocks_of(model))
+        with intercepted([head.site, *banks], note), chunks.handing_over():
+            passes = [partial(chunks.forward, chunk) for chunk in batches]
+            walk.streamed(model, passes, calls, lambda: step(next(done) / blocks))
+        rows = []
+        for chunk, hidden in zip(batches, reached, strict=True):
+            for i, states in enumerate(hidden, chunk.batch):
+                end = len(sequences[i]) - chunk.start
+                rows.append(states[0 if kept is None else max(0, end - kept[i]) : end])
+        mx.eval(together := mx.concatenate(rows))
+        return Outputs(head, together, self._piece, routes)

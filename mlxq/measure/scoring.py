@@ -131,9 +131,7 @@ def divergences(
 
     def read(load: Load, some: Sequence[Sequence[int]]) -> Outputs:
         nonlocal done
-        outputs = reader.read(
-            load, some, list(map(len, some)), lambda share: progress("Scoring", done + share, passes)
-        )
+        outputs = reader.read(load, some, lambda share: progress("Scoring", done + share, passes))
         done += 1
         return outputs
 
@@ -168,7 +166,7 @@ def log_likelihoods(
                 for offset, token in enumerate(pairs[i][1])
             ]
         ).T
-        outputs = reader.read(load, some, kept, _part(step, number, len(groups)))
+        outputs = reader.read(load, some, _part(step, number, len(groups)), kept)
         start = 0
         with batch_kernels():
             for logits in outputs.logits():
