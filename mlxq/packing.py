@@ -28,7 +28,13 @@ class Packed:
 
     def dequantize(self, dtype: mx.Dtype) -> mx.array:
         """MLX's own dequantization, in the dtype of the scales: the proof of `lossless`."""
-        return mx.dequantize(self.weight, self.scales, self.biases, **self.grid.entry(), dtype=dtype)
+        packed = self.at_two_bits() if self.grid.bits == 1 else self
+        return mx.dequantize(packed.weight, packed.scales, packed.biases, **packed.grid.entry(), dtype=dtype)
+
+    def at_two_bits(self) -> "Packed":
+        """1-bit codes as 2-bit ones of the same values. MLX's CUDA back end has no 1-bit kernels."""
+        words = pack(unpack(self.weight, 1), 2)
+        return Packed(Grid(2, self.grid.group_size), words, self.scales, self.biases)
 
     def decode(self) -> mx.array:
         """The float32 values [..., N, K], with no rounding to 16 bits on the way."""

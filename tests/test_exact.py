@@ -59,7 +59,7 @@ def test_a_fit_is_exact_under_both_roundings(bits, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("bits", AFFINE_BITS)
 def test_ordinary_weights_are_turned_away_before_any_search(bits, dtype, monkeypatch):
-    dequantized = roundings(Packed(Grid(bits), *mx.quantize(ordinary(dtype), 64, bits)))
+    dequantized = roundings(Packed(Grid(bits), *mx.quantize(ordinary(dtype), 64, bits, stream=mx.cpu)))
     assert all(exact._may_fit(weight.reshape(-1, 64), Grid(bits)) for weight in dequantized)
     monkeypatch.delattr(exact, "_fit_groups")
     weight = ordinary(dtype)

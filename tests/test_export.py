@@ -189,6 +189,7 @@ def test_an_exported_language_model_is_a_lazy_source(tmp_path, layout):
         assert (tmp_path / "out" / name).read_bytes() == (original / name).read_bytes()
     source, before = Source(tmp_path / "out"), mx.get_active_memory()
     weights = source.weights()
+    mx.synchronize()  # a GPU frees what it has used a moment later
     assert mx.get_active_memory() - before < 50_000
     assert source.dropped == [] and source.stored_grids == {}
     for name, expected in Source(original).weights().items():

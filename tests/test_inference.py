@@ -11,7 +11,8 @@ from mlxq.device import inference
 
 
 @pytest.fixture(autouse=True)
-def on_the_cpu():
+def on_the_cpu(monkeypatch):
+    monkeypatch.delenv("MLXQ_KERNELS", raising=False)
     device = mx.default_device()
     mx.set_default_device(mx.cpu)
     with inference.generating():
@@ -73,3 +74,12 @@ def test_a_gpu_keeps_mlx_lm_s_modules(tmp_path, monkeypatch):
     model, stock = prepared(make_mixed(tmp_path)), load_model(tmp_path)[0]
     assert [type(module) for module in model.modules()] == [type(module) for module in stock.modules()]
     assert model.model.norm.weight.dtype == mx.bfloat16
+
+
+def test_cuda_gets_one_bit_weights_as_two_bit_ones(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLXQ_KERNELS", "stock")
+    monkeypatch.setattr(inference, "on_cuda", lambda: True)
+    formats = [{"bits": 1, "group_size": 32, "mode": "affine"}]
+    model = prepared(make_mixed(tmp_path, "qwen3_moe", formats, dtype=mx.float32))
+    assert {module.bits for module in model.modules() if "scales" in module} == {2}
+    assert mx.abs(logits(model) - reference(tmp_path)).max() < 1e-3

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -51,7 +52,7 @@ def test_two_ranks_generate_the_same_tokens_as_one(tmp_path):
     runs = [(moe, greedy | {"temp": 1}), (moe, greedy), (moe, greedy | {"pipeline": True})]
     runs += [(latent, greedy), (uncuttable, greedy), (dense, greedy)]
     launch = [
-        Path(sys.executable).with_name("mlx.launch"),
+        shutil.which("mlx.launch", path=Path(sys.executable).parent) or "mlx.launch",
         "--backend",
         "ring",
         "--hosts",

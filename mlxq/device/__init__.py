@@ -14,6 +14,10 @@ def on_cpu() -> bool:
     return mx.default_device() == mx.cpu
 
 
+def on_cuda() -> bool:
+    return mx.cuda.is_available() and not on_cpu()
+
+
 def stand_ins() -> bool:
     """Whether code that is tuned for the CPU is in use. `MLXQ_KERNELS=stock` makes a CPU run a GPU's code."""
     return on_cpu() and os.environ.get("MLXQ_KERNELS") != "stock"

@@ -19,9 +19,10 @@ from mlx.nn.layers import distributed
 from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models import mla, switch_layers
 
-from mlxq.device import on_cpu, stand_ins
+from mlxq.device import on_cpu, on_cuda, stand_ins
 from mlxq.device.blas import use_openblas
-from mlxq.packing import unpack
+from mlxq.grid import Grid
+from mlxq.packing import Packed, unpack
 from mlxq.progress import Progress, notice, silent
 
 _CHUNK = 2**18
@@ -215,8 +216,18 @@ def generating() -> Iterator[None]:
         mx.enable_compile()
 
 
+def make_runnable(model: nn.Module) -> nn.Module:
+    """`model`, with its 1-bit modules lazily repacked at 2 bits if the device cannot multiply by them."""
+    for module in model.modules() if on_cuda() else ():
+        if "scales" in module and getattr(module, "bits", None) == 1:
+            packed = Packed(Grid(1, module.group_size), module.weight, module.scales, module.biases)
+            module.weight, module.bits = packed.at_two_bits().weight, 2
+    return model
+
+
 def prepare(model: nn.Module, progress: Progress = silent) -> None:
     """Bring a lazily loaded model into memory, in the form that generates fastest on this device."""
+    make_runnable(model)
     if on_cpu():
         use_openblas()
     if stand_ins():

@@ -35,6 +35,7 @@ from mlxq.checkpoint.tensors import (
     read_index,
     read_json,
 )
+from mlxq.device.inference import make_runnable
 from mlxq.device.kernels import batch_kernels
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
@@ -154,7 +155,7 @@ def changed_on_load(folder: Path, trust_remote_code: bool) -> Iterator[str]:
 def loading_findings(folder: Path, trust_remote_code: bool, progress: Progress) -> Iterator[str]:
     """Reload through stock mlx-lm and run one token, a block at a time."""
     yield from changed_on_load(folder, trust_remote_code)
-    model = load_stock(folder, trust_remote_code)
+    model = make_runnable(load_stock(folder, trust_remote_code))
     # MLX's CPU back end has no product for unquantized 16-bit experts.
     unpacked = any(is_expert_stack(module) and "scales" not in module for module in model.modules())
     blocks, done = len(blocks_of(model)), count(1)

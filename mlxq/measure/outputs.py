@@ -16,6 +16,7 @@ from mlxq.calibration import walk
 from mlxq.calibration.experts import indices_of
 from mlxq.calibration.lockstep import Call, Site, intercepted
 from mlxq.checkpoint.architecture import blocks_of
+from mlxq.device.inference import make_runnable
 from mlxq.measure.chunks import Chunk, Chunks
 from mlxq.measure.head import Head
 from mlxq.progress import notice
@@ -100,7 +101,7 @@ class Reader:
         self, load: Load, sequences: Sequence[Sequence[int]], step: Step, kept: Sequence[int] | None = None
     ) -> Outputs:
         """The outputs at every token, with the routes; or only at the last `kept` tokens of each sequence."""
-        walk.widen(model := load())
+        walk.widen(model := make_runnable(load()))
         head, chunks, calls = Head(model, _forward), Chunks(model), walk.trace(model).calls
         batches = list(self._chunks(sequences, padded=kept is not None))
         routes: dict[str, list[np.ndarray]] = defaultdict(list)
