@@ -1,5 +1,7 @@
 """Small random multimodal models, saved by transformers."""
 
+import json
+
 import numpy as np
 from models import VOCABULARY, write_tokenizer
 
@@ -85,6 +87,19 @@ FAMILIES = {
         **QWEN_TOKENS,
     },
 }
+SMOLVLM = {
+    "text_config": TEXT | {"model_type": "llama", "rope_theta": 1e4, "pad_token_id": 0},
+    "vision_config": VIT | {"image_size": 64, "patch_size": 8},
+    "scale_factor": 2,
+    "image_token_id": 300,
+}
+"""An architecture that only mlx-vlm has."""
+
+TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}"
+    "{% endif %}<|end|>{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
 
 
 def picture_inputs(family):
@@ -114,10 +129,27 @@ def save_with_transformers(folder, family):
     from transformers import AutoConfig, AutoModelForImageTextToText
 
     torch.manual_seed(0)
-    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **FAMILIES[family]))
+    config = AutoConfig.for_model(family, **(FAMILIES | {"idefics3": SMOLVLM})[family])
+    model = AutoModelForImageTextToText.from_config(config)
     for weight in model.parameters():
         if weight.ndim == 2:
             weight.data.normal_(std=weight.shape[1] ** -0.5)
     model.to(torch.bfloat16).save_pretrained(folder)
     write_tokenizer(folder)
     return model.float().eval()
+
+
+def save_smolvlm(folder):
+    """A random SmolVLM with its processor, in whose prompts a picture takes 16 tokens."""
+    model = save_with_transformers(folder, "idefics3")
+    text = (folder / "tokenizer.json").read_text()
+    for i, mark in enumerate(("image", "fake_token_around_image", "global-img", "end_of_utterance"), 40):
+        text = text.replace(f'"<{i}>"', f'"<{mark}>"')
+    (folder / "tokenizer.json").write_text(text)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    side, processor = {"longest_edge": 64}, {"processor_class": "Idefics3Processor"}
+    images = {"image_processor_type": "Idefics3ImageProcessor", "do_image_splitting": False}
+    images |= {"size": side, "max_image_size": side}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor | images))
+    (folder / "processor_config.json").write_text(json.dumps(processor | {"image_seq_len": 16}))
+    return model

@@ -4,7 +4,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.utils import load_model as load_text_model
-from multimodal import FAMILIES, picture_inputs, save_with_transformers
+from models import make_model
+from multimodal import FAMILIES, picture_inputs, save_smolvlm, save_with_transformers
+from PIL import Image
 
 import mlxq
 
@@ -48,3 +50,70 @@ def test_an_output_loads_in_both_libraries_and_sees_what_its_source_does(tmp_pat
     assert _error(_float32(load_text_model(out)[0])(mx.array(tokens)), reading) < 0.04
     given = {name: mx.array(array) for name, array in inputs.items()}
     assert _error(_float32(vlm.load_model(out))(mask=None, **given).logits, seeing) < 0.04
+
+
+@pytest.fixture(scope="module")
+def smolvlm(tmp_path_factory):
+    """The folder, and the model in transformers."""
+    folder = tmp_path_factory.mktemp("smolvlm") / "source"
+    return folder, save_smolvlm(folder)
+
+
+@pytest.fixture(scope="module")
+def output(smolvlm):
+    mlxq.quantize(smolvlm[0], {"*": 8}, out := smolvlm[0].with_name("out"), method="rtn")
+    return out
+
+
+def _picture(path, seed=0):
+    cells = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)
+    Image.fromarray(cells).resize((64, 64)).save(path)
+    return path
+
+
+def test_a_model_that_only_mlx_vlm_has_answers_about_a_picture(smolvlm, output, tmp_path):
+    from transformers import Idefics3Processor
+
+    source, truth = smolvlm
+    assert "reload with towers" in (audit := mlxq.verify(output, source)).checks and not audit.findings
+    card = (output / "README.md").read_text()
+    assert "mlx_vlm.generate" in card and "mlx_lm.generate" not in card and "Vision tower" in card
+
+    processor, replies = Idefics3Processor.from_pretrained(source), []
+    for seed in range(2):
+        picture = _picture(tmp_path / f"{seed}.png", seed)
+        replies.append(mlxq.generate(output, "?", image=picture, max_tokens=4, temp=0).tokens)
+        inputs = processor(text="<|user|><image>?<|end|><|assistant|>", images=Image.open(picture))
+        ids = torch.tensor([[*inputs["input_ids"][0], *replies[-1][:-1]]])
+        with torch.no_grad():
+            logits = truth(
+                ids, pixel_values=torch.stack([*map(torch.as_tensor, inputs["pixel_values"])])
+            ).logits[0, -4:]
+        assert (logits.max(-1).values - logits[range(4), replies[-1]]).max() < 0.1
+    assert replies[0] != replies[1]
+    chat = mlxq.chat(output, image=picture, max_tokens=4, temp=0)
+    assert chat.say("?").tokens == replies[1] and len(chat.say("And?").tokens) == 4
+
+
+def test_images_that_cannot_be_used_are_refused_with_the_cause(smolvlm, output, tmp_path):
+    picture = _picture(tmp_path / "whole.png")
+    (tmp_path / "cut.png").write_bytes(picture.read_bytes()[:200])
+    for name in ("cut.png", "absent.png"):
+        with pytest.raises(mlxq.MlxqError, match=f"Cannot read the image .*{name}"):
+            mlxq.generate(output, "?", image=tmp_path / name)
+    mlxq.quantize(smolvlm[0], {"*": 8}, blind := tmp_path / "blind", method="rtn", text_only=True)
+    assert mlxq.generate(blind, "?", max_tokens=2).tokens == mlxq.generate(output, "?", max_tokens=2).tokens
+    for model in (blind, make_model(tmp_path / "llama")):
+        with pytest.raises(mlxq.MlxqError, match="is a text-only model"):
+            mlxq.generate(model, "?", image=picture)
+
+
+def test_a_tower_that_mlx_vlm_does_not_know_is_kept_with_a_notice(tmp_path, notices):
+    source, out = make_model(tmp_path / "source", "phi3", vision_config={"depth": 1}), tmp_path / "out"
+    report = mlxq.quantize(source, "4bit", out, method="rtn")
+    assert "kept as they are, but not tried, since mlx-vlm" in notices()
+    assert report["dropped"] == {} and "mlx-vlm" not in report["versions"]
+    assert mx.load(str(out / "towers.safetensors"))["visual.blocks.0.attn.qkv.weight"].shape == (8, 64)
+    assert mlxq.verify(out, source).findings == []
+    with pytest.raises(mlxq.MlxqError, match="mlx-vlm"):
+        mlxq.generate(out, "?", image=_picture(tmp_path / "a.png"))

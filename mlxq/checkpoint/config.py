@@ -31,7 +31,8 @@ def _block(modules: list[ModuleInfo], grids: Mapping[str, Grid]) -> Config:
 def output_config(source: Config, layout: Layout, grids: Mapping[str, Grid]) -> Config:
     """The source's config with the quantization, less its claims to parts that the folder does not hold."""
     roles = {part.role for part in (*layout.modules, *layout.others)}  # type: ignore[attr-defined]
-    config = vlm.respelled(source) if roles & vlm.SECTIONS.keys() else copy.deepcopy(source)
+    for_vlm = roles & vlm.SECTIONS.keys() or needs_vlm(source)
+    config = vlm.respelled(source) if for_vlm else copy.deepcopy(source)
     config.pop("_name_or_path", None)
     names = [module.path for module in layout.modules] + [tensor.name for tensor in layout.others]
     for role, section in vlm.SECTIONS.items():

@@ -54,8 +54,9 @@ def respelled(config: Config) -> Config:
     if not (isinstance(text, dict) and isinstance(vision, dict)):
         return config
     rope = text.get("rope_parameters") or {}
-    if "rope_theta" in (vision.get("rope_parameters") or {}):
-        vision.setdefault("rope_theta", vision["rope_parameters"]["rope_theta"])
+    for section in (text, vision):
+        if "rope_theta" in (section.get("rope_parameters") or {}):
+            section.setdefault("rope_theta", section["rope_parameters"]["rope_theta"])
     if kind == "gemma3":
         vision["vision_use_head"] = False
         if "mm_tokens_per_image" in config:
