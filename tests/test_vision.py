@@ -1,5 +1,7 @@
 """Multimodal models through stock mlx-vlm, against what transformers computes."""
 
+import re
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -27,6 +29,10 @@ def _error(ours, truth):
     return np.median(np.linalg.norm(ours - truth, axis=-1) / np.linalg.norm(truth, axis=-1))
 
 
+def _values(arrays):
+    return sorted((array.shape, bytes(array)) for array in arrays)
+
+
 def _float32(model):
     model.set_dtype(mx.float32)
     return model
@@ -34,10 +40,18 @@ def _float32(model):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_output_loads_in_both_libraries_and_sees_what_its_source_does(tmp_path, family):
-    truth, out = save_with_transformers(tmp_path / "source", family), tmp_path / "out"
-    report = mlxq.quantize(
-        tmp_path / "source", {"*": 8, "@vision": {"bits": 8, "group_size": 32}}, out, method="rtn"
-    )
+    source, whole, out = tmp_path / "source", tmp_path / "whole", tmp_path / "out"
+    truth, tensors = save_with_transformers(source, family), mx.load(str(source / "model.safetensors"))
+    if family == "qwen3_5":  # mlx-lm takes an MTP head to mean that the norms are still to be shifted
+        head = {"mtp.fc.weight": mx.ones((64, 128)), "mtp.norm.weight": mx.zeros(64)}
+        mx.eval(tensors)
+        mx.save_safetensors(str(source / "model.safetensors"), tensors | head, {"format": "pt"})
+    report = mlxq.quantize(source, {"*": 8}, whole, method="rtn")
+    towers = [a for n, a in tensors.items() if re.search("vis|audio|multi_modal", n) and ".head." not in n]
+    kept = [a for n, a in mx.load(str(whole / "towers.safetensors")).items() if "lm_head" not in n]
+    assert _values(kept) == _values(towers) and ("mtp" in report["parts"]) == (family == "qwen3_5")
+
+    report = mlxq.quantize(whole, {"@vision": {"bits": 8, "group_size": 32}}, out, method="rtn")
     assert any(module["role"] == "vision" for module in report["modules"].values())
     assert report["bytes"] == sum(
         a.nbytes for f in out.glob("*.safetensors") for a in mx.load(str(f)).values()
