@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlxq.calibration.statistics import solve_team
-from mlxq.device import on_cpu, rounding
+from mlxq.device import rounding
 from mlxq.device.blas import use_openblas
 from mlxq.grid import AFFINE_BITS, FLOAT_MODES, Grid
 from mlxq.packing import Packed, pack, unpack
@@ -46,12 +46,14 @@ def test_plain_rounding_has_the_grid_of_mx_quantize_and_no_more_error(bits, dtyp
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("grid", [Grid(2, 32), Grid(4, 64, symmetric=True), Grid(8, 128)])
+@pytest.mark.parametrize("grid", [Grid(3, 32), Grid(4, 64, symmetric=True), Grid(6, 64), Grid(8, 128)])
 def test_plain_rounding_is_the_same_on_either_device_s_path(grid, dtype, monkeypatch):
     weight = mx.random.normal((600, 128))
     weight = mx.concatenate([weight, weight.abs(), -weight.abs(), mx.ones((1, 128))]).astype(dtype)
+    monkeypatch.setattr(rounding, "_PIECE", 1 << 15)
+    monkeypatch.setattr(rounding, "stand_ins", lambda: True)
     here, error = round_plain(weight, grid)
-    monkeypatch.setattr(rounding, "on_cpu", lambda: not on_cpu())
+    monkeypatch.setattr(rounding, "stand_ins", lambda: False)
     there, other_error = round_plain(weight, grid)
     assert (here.weight == there.weight).mean() > 0.999 and mx.array_equal(here.scales, there.scales)
     assert error == pytest.approx(other_error, rel=1e-3)

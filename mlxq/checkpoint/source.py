@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -26,10 +27,22 @@ from mlxq.grid import Grid
 from mlxq.packing import Packed
 from mlxq.progress import notice
 
+_SPAN_BYTES = 1 << 28
+"""A source is hashed in spans, on several cores: one core is slower than a disk."""
+
 
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _hash_span(path: Path, start: int) -> str:
+    digest, piece = hashlib.sha256(), memoryview(bytearray(1 << 20))
+    with path.open("rb", buffering=0) as file:
+        file.seek(start)
+        while file.tell() < start + _SPAN_BYTES and (count := file.readinto(piece)):
+            digest.update(piece[:count])
+    return digest.hexdigest()
 
 
 def is_export(folder: str | os.PathLike[str]) -> bool:
@@ -184,4 +197,8 @@ class Source:
         if self.location.revision:
             return self.location.revision
         names = ["config.json", *self.contents.files, *side_files(self.folder)]
-        return hashlib.sha256(repr([(n, sha256(self.folder / n)) for n in names]).encode()).hexdigest()
+        sizes = {name: (self.folder / name).stat().st_size for name in names}
+        spans = [(name, start) for name, size in sizes.items() for start in range(0, size or 1, _SPAN_BYTES)]
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+            hashes = threads.map(lambda span: (span[0], _hash_span(self.folder / span[0], span[1])), spans)
+            return hashlib.sha256(repr(list(hashes)).encode()).hexdigest()

@@ -1,29 +1,28 @@
-"""The passes that plain rounding makes over every weight, in any float dtype. Groups are [G, size].
+"""The passes that plain rounding makes over every weight, in any float dtype.
 
 MLX's CPU back end spends a nanosecond a weight on each step of them. There NumPy makes the same steps, on
 pieces that fit the processor's cache, and gives the same codes.
 """
 
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
 import mlx.core as mx
 import numpy as np
 
-from mlxq.device import on_cpu
+from mlxq.device import stand_ins
+from mlxq.packing import pack
 
-_PIECE = 1 << 16
+Fit = Callable[[mx.array, mx.array], tuple[mx.array, mx.array]]
+"""From the least and greatest values of the groups to their scales and biases, all float32 [G, 1]."""
 
-
-def _pieces(groups: mx.array) -> list[slice]:
-    step = _PIECE // groups.shape[1]
-    return [slice(start, start + step) for start in range(0, len(groups), step)]
-
-
-def _ordered(bits: np.ndarray) -> np.ndarray:
-    """Floats' bit patterns as integers that sort as the floats do, or the way back."""
-    return bits ^ ((bits >> (8 * bits.itemsize - 1)) & np.iinfo(bits.dtype).max)
+_PIECE = 1 << 17
 
 
 def all_finite(array: mx.array) -> bool:
-    if not on_cpu() or array.itemsize > 4:
+    if not stand_ins() or array.itemsize > 4:
         return bool(mx.isfinite(array).all())
     signed, unsigned = (mx.int16, mx.uint16) if array.itemsize == 2 else (mx.int32, mx.uint32)
     values, limits = mx.contiguous(array).reshape(-1), mx.array([mx.inf, -mx.inf], array.dtype)
@@ -34,43 +33,82 @@ def all_finite(array: mx.array) -> bool:
     )
 
 
-def extremes(groups: mx.array) -> tuple[mx.array, mx.array]:
-    """The least and the greatest value [G, 1] of each group, in float32."""
-    if not on_cpu():
-        return groups.min(-1, keepdims=True).astype(mx.float32), groups.max(-1, keepdims=True).astype(
-            mx.float32
-        )
-    bits, size = np.asarray(groups.view(mx.int16 if groups.itemsize == 2 else mx.int32)), groups.shape[1]
-    found = np.empty((2, len(groups), 1), bits.dtype)
-    for rows in _pieces(groups):
-        keys = _ordered(bits[rows].ravel())
-        starts = np.arange(0, keys.size, size)  # on short rows, integers reduce far faster than floats
-        found[:, rows, 0] = np.minimum.reduceat(keys, starts), np.maximum.reduceat(keys, starts)
-    both = mx.array(_ordered(found)).view(groups.dtype).astype(mx.float32)
-    return both[0], both[1]
+@cache
+def _threads() -> ThreadPoolExecutor:
+    """NumPy drops the GIL for each step, but takes it too often in between for many threads to gain."""
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
 
 
-def nearest_codes(groups: mx.array, scale: mx.array, bias: mx.array, top: int) -> tuple[mx.array, mx.array]:
-    """The uint8 codes for a nonzero `scale` and a `bias` [G, 1], and the summed squared error and norm."""
-    if not on_cpu():
-        w = groups.astype(mx.float32)
-        position = (w - bias) / scale
-        nearest = mx.clip(mx.round(position), 0, top)
-        sums = mx.square((position - nearest) * scale).sum(), mx.square(w).sum()
-        return nearest.astype(mx.uint8), mx.stack(list(sums))
-    brain = groups.dtype == mx.bfloat16  # NumPy lacks it, but it is the upper half of a float32
-    values = np.asarray(groups.view(mx.uint16) if brain else groups.astype(mx.float32))
-    scales, biases = np.asarray(scale), np.asarray(bias)
-    codes, error, norm = np.empty(groups.shape, np.uint8), 0.0, 0.0
+def _widened(values: np.ndarray) -> np.ndarray:
+    """A float32 copy. NumPy lacks bfloat16, so that comes as uint16: the upper half of a float32."""
+    if values.dtype == np.uint16:
+        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+    return values.astype(np.float32)
+
+
+def _turn(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A group in each column, since NumPy is slow along short rows; and their least and greatest values."""
+    x = _widened(columns := groups.T.copy())
+    return columns, np.stack([x.min(0), x.max(0)])
+
+
+def _round_columns(
+    columns: np.ndarray, scale: np.ndarray, bias: np.ndarray, bits: int
+) -> tuple[np.ndarray, float, float]:
+    """The uint8 codes of the groups [size, G], and their squared error and norm."""
     with np.errstate(all="ignore"):  # callers check for overflow
-        for rows in _pieces(groups):
-            x: np.ndarray = values[rows].astype(np.uint32 if brain else np.float32)
-            x = np.left_shift(x, 16, out=x).view(np.float32) if brain else x
-            norm += float(np.vdot(x, x))
-            x -= biases[rows]
-            x /= scales[rows]
-            whole = np.rint(x)
-            codes[rows] = whole.clip(0, top, out=whole)
-            x -= whole
-            error += float(np.vecdot(x, x) @ np.square(scales[rows, 0]))
-    return mx.array(codes), mx.array([error, norm])
+        x = _widened(columns)
+        norm = np.vdot(x, x)
+        x -= bias
+        x /= scale
+        codes = np.rint(x)
+        x -= codes.clip(0, 2**bits - 1, out=codes)
+        x *= scale
+        return codes.astype(np.uint8), float(np.vdot(x, x)), float(norm)
+
+
+def _pack_columns(codes: np.ndarray, bits: int) -> mx.array:
+    """`pack` for uint8 codes [size, G]. 32 codes fill `bits` words."""
+    runs = codes.reshape(-1, 32, codes.shape[1])
+    words = np.zeros((len(runs), bits, codes.shape[1]), np.uint32)
+    for i in range(32):
+        word, shift = divmod(i * bits, 32)
+        words[:, word] |= np.left_shift(runs[:, i], shift, dtype=np.uint32)
+        if shift + bits > 32:
+            words[:, word + 1] |= runs[:, i] >> (32 - shift)
+    return mx.array(words.reshape(-1, codes.shape[1]).T.copy())
+
+
+def _round_with_numpy(groups: mx.array, fit: Fit, bits: int) -> tuple[mx.array, mx.array, mx.array, mx.array]:
+    values = np.asarray(groups.view(mx.uint16) if groups.dtype == mx.bfloat16 else groups.astype(mx.float32))
+    step = _PIECE // groups.shape[1]
+    pieces = [slice(start, start + step) for start in range(0, len(values), step)]
+    columns, ends = zip(*_threads().map(lambda some: _turn(values[some]), pieces), strict=True)
+    scale, bias = fit(*(mx.array(end[:, None]) for end in np.concatenate(ends, axis=1)))
+    steps, biases = np.asarray(mx.stack([scale + (scale == 0), bias]))[..., 0]
+    parts = _threads().map(
+        lambda x, some: _round_columns(x, steps[some], biases[some], bits), columns, pieces
+    )
+    codes, errors, norms = zip(*parts, strict=True)
+    return (
+        _pack_columns(np.concatenate(codes, axis=1), bits),
+        scale,
+        bias,
+        mx.array([sum(errors), sum(norms)]),
+    )
+
+
+def round_groups(groups: mx.array, fit: Fit, bits: int) -> tuple[mx.array, mx.array, mx.array, mx.array]:
+    """Round the groups [G, size] to the nearest points of the grids that `fit` gives them.
+
+    Returns the packed codes [G, size * bits / 32], the scales and biases, and the squared error and norm.
+    """
+    if stand_ins():
+        return _round_with_numpy(groups, fit, bits)
+    w = groups.astype(mx.float32)
+    scale, bias = fit(w.min(-1, keepdims=True), w.max(-1, keepdims=True))
+    step = scale + (scale == 0)
+    position = (w - bias) / step
+    nearest = mx.clip(mx.round(position), 0, 2**bits - 1)
+    sums = mx.stack([mx.square((position - nearest) * step).sum(), mx.square(w).sum()])
+    return pack(nearest, bits), scale, bias, sums

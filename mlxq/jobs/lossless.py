@@ -19,6 +19,7 @@ from mlxq.solvers.plain import is_finite
 def read_weight(name: str, array: mx.array) -> mx.array:
     """Evaluate a source tensor, and refuse one that is not finite."""
     mx.eval(array)
+    mx.eval(array := mx.contiguous(array))  # or each pass over a slice of a fused tensor would copy it
     # A single number may be a bound for clipping, which is rightly infinite.
     if not is_finite(array) and (array.ndim or mx.isnan(array)):
         raise SourceError(

@@ -4,18 +4,18 @@ import mlx.core as mx
 
 from mlxq.device.blas import use_openblas
 from mlxq.device.kernels import evaluate_each
-from mlxq.device.rounding import all_finite, extremes, nearest_codes
+from mlxq.device.rounding import all_finite, round_groups
 from mlxq.grid import Grid
-from mlxq.packing import Packed, concatenate, pack
+from mlxq.packing import Packed, concatenate
 
 CHUNK = 1 << 20
 """Weights worked on at once."""
 
 
-def row_chunks(array: mx.array, width: int | None = None) -> list[mx.array]:
-    """The rows of [..., K] in pieces of about `CHUNK` weights, a row standing for `width` of them."""
+def row_chunks(array: mx.array, width: int | None = None, size: int = CHUNK) -> list[mx.array]:
+    """The rows of [..., K] in pieces of about `size` weights, a row standing for `width` of them."""
     rows = array.reshape(-1, array.shape[-1])
-    step = max(1, CHUNK // (width or array.shape[-1]))
+    step = max(1, size // (width or array.shape[-1]))
     return [rows[start : start + step] for start in range(0, len(rows), step)]
 
 
@@ -56,18 +56,17 @@ def _error_and_norm(rows: mx.array, packed: Packed) -> mx.array:
     return mx.stack([_square_sum(packed.decode() - w).sum(), _square_sum(w).sum()])
 
 
-def _plain_grid(rows: mx.array, grid: Grid) -> tuple[mx.array, mx.array]:
-    return as_stored(*range_grid(*extremes(rows.reshape(-1, grid.group_size)), grid), grid, rows.dtype)
-
-
 _Part = tuple[dict[str, mx.array], mx.array]
 """The packed tensors of some rows, and their squared error and norm."""
 
 
-def _round_affine(rows: mx.array, fit: tuple[mx.array, mx.array], grid: Grid) -> _Part:
-    codes, sums = nearest_codes(rows.reshape(-1, grid.group_size), nonzero(fit[0]), fit[1], grid.top)
-    stored = (a.astype(rows.dtype).reshape(len(rows), -1) for a in fit)
-    return Packed(grid, pack(codes.reshape(rows.shape), grid.bits), *stored).arrays(), sums
+def _round_affine(rows: mx.array, grid: Grid) -> _Part:
+    def fit(low: mx.array, high: mx.array) -> tuple[mx.array, mx.array]:
+        return as_stored(*range_grid(low, high, grid), grid, rows.dtype)
+
+    words, scale, bias, sums = round_groups(rows.reshape(-1, grid.group_size), fit, grid.bits)
+    stored = (a.astype(rows.dtype) for a in (scale, bias))
+    return Packed(grid, words, *stored).map(lambda a: a.reshape(len(rows), -1)).arrays(), sums
 
 
 def _round_float(rows: mx.array, grid: Grid) -> _Part:
@@ -78,12 +77,9 @@ def _round_float(rows: mx.array, grid: Grid) -> _Part:
 def round_plain(weight: mx.array, grid: Grid) -> tuple[Packed, float]:
     """Quantize a weight [..., K]. Also returns its squared error over its squared norm."""
     use_openblas()
-    chunks = row_chunks(weight)
-    if grid.mode == "affine":
-        fits = evaluate_each(lambda rows: _plain_grid(rows, grid), chunks)
-        parts = evaluate_each(lambda i: _round_affine(chunks[i], fits[i], grid), range(len(chunks)))
-    else:
-        parts = evaluate_each(lambda rows: _round_float(rows, grid), chunks)
+    chunks = row_chunks(weight, size=4 * CHUNK)
+    round_rows = _round_affine if grid.mode == "affine" else _round_float
+    parts = evaluate_each(lambda rows: round_rows(rows, grid), chunks)
     packed = concatenate([Packed(grid, **arrays) for arrays, _ in parts])
     error, norm = mx.stack([sums for _, sums in parts]).sum(0)
     return packed.map(lambda a: a.reshape(*weight.shape[:-1], -1)), float(error / nonzero(norm))
