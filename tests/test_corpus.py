@@ -13,7 +13,7 @@ from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.corpus import documents
 from mlxq.corpus.documents import read_documents
 from mlxq.corpus.records import to_document
-from mlxq.corpus.tokens import render
+from mlxq.corpus.tokens import as_text, render
 from mlxq.textfile import read_text
 
 CHAT = [{"role": "user", "content": "Grüß dich"}, {"role": "assistant", "content": "Hallo"}]
@@ -131,6 +131,20 @@ def test_any_record_becomes_text_or_is_refused_with_its_place(tokenizer, record)
         assert isinstance(render(to_document(record, "line 9"), tokenizer), str)
     except MlxqError as error:
         assert "line 9" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{% for m in messages %}<{% for p in m.content %}{{ p.text }}{% endfor %}>{% endfor %}", None),
+        ("{{ raise_exception('Name two languages.') }}", "User: Grüß dich\n\nAssistant: Hallo"),
+    ],
+)
+def test_a_template_that_takes_no_strings_loses_no_words(tmp_path, notices, template, expected):
+    (make_model(tmp_path) / "chat_template.jinja").write_text(template)
+    tokenizer = load_tokenizer(tmp_path)
+    assert as_text(to_document({"messages": CHAT}, ""), tokenizer) == (expected or "<Grüß dich><Hallo>")
+    assert ("plain transcripts" in notices()) == bool(expected)
 
 
 def test_a_folder_gives_its_files_in_order_and_names_what_is_left_out(tmp_path, texts, notices):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mlxq.corpus.documents import read_documents
-from mlxq.corpus.tokens import EVALUATION_FILE, opening_tokens, render
+from mlxq.corpus.tokens import EVALUATION_FILE, as_text, opening_tokens
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
 from mlxq.wording import argument
@@ -53,7 +53,7 @@ def held_out_windows(
     share = max(1, count // max(1, len(names)))
     for name in names or [EVALUATION_FILE]:
         label = os.fspath(name) if names else "The bundled text"
-        text = "\n\n".join(render(document, tokenizer) for document in read_documents(name, held_out=True))
+        text = "\n\n".join(as_text(document, tokenizer) for document in read_documents(name, held_out=True))
         runs = _spread(text, tokenizer, share, length - len(opening))
         found = [opening + run for run in runs]
         if whole and len(found[0]) < length:

@@ -46,28 +46,51 @@ def _transcript(document: Document) -> list[dict[str, str]]:
     return turns
 
 
+def _plain(turns: list[dict[str, str]]) -> str:
+    return "\n\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in turns)
+
+
 def render(document: Document, tokenizer: Any) -> str:
-    """The document as the model would see it."""
+    """The document as the model would see it. Raises MlxqError if the chat template takes it in no form."""
     if "text" in document:
         return document["text"]
     turns = _transcript(document)
     template = tokenizer.chat_template
     if not template:
-        return "\n\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in turns)
+        return _plain(turns)
     has_calls = any(message.get("tool_calls") for message in document["messages"])
-    attempts = [(turns, None)]
+    in_parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+    attempts: list[tuple[Any, Any]] = [(turns, None), (in_parts, None)]
     if not has_calls or "tool_calls" in str(template):
         attempts.insert(0, (document["messages"], document["tools"]))
     # A template that writes today's date would change the output's bytes from day to day.
     dated = isinstance(template, str) and _TODAY.search(template)
     fixed = {"chat_template": _TODAY.sub('"January 01, 2025"', template)} if dated else {}
+    # One that is written for a list of parts may pass over a string, and raise nothing.
+    words = re.findall(r"[^\W\d]{4,}", " ".join(turn["content"] for turn in turns))
+    failures = []
     for messages, tools in attempts:
         try:
-            return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **fixed)
+            text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **fixed)
         except Exception as error:
-            failure = error
+            failures.append(summary(error))
+            continue
+        if not words or max(words, key=len) in text or sum(map(text.__contains__, words)) > len(words) / 4:
+            return text
+        failures.append("it leaves out what was said")
     which = f"the conversation of {document['place']}" if "place" in document else "a conversation"
-    raise MlxqError(f"The model's chat template refuses {which} ({summary(failure)}). Give it as text.")
+    raise MlxqError(f"The model's chat template refuses {which} ({failures[0]}).")
+
+
+def as_text(document: Document, tokenizer: Any) -> str:
+    """`render`, or a plain transcript of a conversation that the chat template refuses."""
+    try:
+        return render(document, tokenizer)
+    except MlxqError:
+        notice(
+            "The model's chat template refuses some conversations, so those are read as plain transcripts."
+        )
+        return _plain(_transcript(document))
 
 
 def _pieces(documents: list[Document]) -> list[Document]:
@@ -124,7 +147,7 @@ def token_ids(files: Sequence[list[Document]], tokenizer: Any, tokens: int) -> l
     for document in _interleaved(files):
         if len(ids) >= tokens:
             break
-        ids += tokenizer.encode(render(document, tokenizer).rstrip("\n") + "\n\n", add_special_tokens=False)
+        ids += tokenizer.encode(as_text(document, tokenizer).rstrip("\n") + "\n\n", add_special_tokens=False)
     return ids
 
 
