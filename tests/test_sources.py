@@ -21,8 +21,12 @@ def test_lineage_follows_thousands_of_tensors():
     tensors = {f"e{i}": mx.zeros((4, 2)) for i in range(3000)}
     top, bottom = mx.split(tensors["e2998"], 2)
     stack = mx.stack([tensors[f"e{i}"] for i in range(2000)])
-    origins = lineage(tensors, {"stack": stack, "top": top, "shifted": bottom + 1, "same": tensors["e2999"]})
+    half = mx.split(tensors["e2997"], 2)[1]
+    origins = lineage(
+        tensors, {"half": half, "stack": stack, "top": top, "shifted": bottom + 1, "same": tensors["e2999"]}
+    )
     assert set(origins["stack"].sources) == {f"e{i}" for i in range(2000)}
+    assert origins["half"].sources == ("e2997",)
     assert (origins["top"].sources, origins["top"].operations) == (("e2998",), {"Split"})
     assert origins["shifted"].sources == ("e2998",) and "Constant" in origins["shifted"].operations
     assert (origins["same"].sources, origins["same"].operations) == (("e2999",), set())

@@ -26,8 +26,10 @@ def _graph(arrays: list[mx.array]) -> tuple[list[str], dict[str, list[str]], dic
     inputs = defaultdict(list)
     for edge in re.finditer(r'^"?(\w+)"? -> "?(\w+)', dot, re.MULTILINE):
         inputs[edge[2]].append(edge[1])
-    nodes = [inputs[inputs[sink][0]][0] for sink in re.findall(r'rank=sink; "(\w+)"', dot)]
-    return nodes, inputs, dict(re.findall(r'^\{ (\d+) \[label ="([^"]*)"', dot, re.MULTILINE))
+    labels = dict(re.findall(r'^\{ (\d+) \[label ="([^"]*)"', dot, re.MULTILINE))
+    # The unused half of a split is a sink too.
+    last_steps = (inputs[sink][0] for sink in re.findall(r'rank=sink; "(\w+)"', dot))
+    return [inputs[step][0] for step in last_steps if labels[step] == "Contiguous"], inputs, labels
 
 
 def lineage(tensors: Mapping[str, mx.array], weights: Mapping[str, mx.array]) -> dict[str, Origin]:
