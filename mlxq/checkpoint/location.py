@@ -67,6 +67,8 @@ class Location:
     """The commit, for a Hub model."""
     alone: bool = False
     """One safetensors file, to which the rest of its folder does not belong."""
+    base: "Location | None" = None
+    """For an adapter laid over its base, where the shards are. `folder` links to them."""
 
     @property
     def name(self) -> str:
@@ -84,12 +86,16 @@ class Location:
 
     def fetch(self, names: list[str]) -> None:
         """Download those of the named files that the cache lacks."""
-        if self.repo and (missing := [name for name in names if not (self.folder / name).exists()]):
+        if self.base:
+            self.base.fetch([name for name in names if name in self.base.files])
+        elif self.repo and (missing := [name for name in names if not (self.folder / name).exists()]):
             with _hub_errors(self.repo):
                 hub.snapshot_download(self.repo, revision=self.revision, allow_patterns=missing)
 
     def entries(self) -> dict[str, tuple[str, Entry]]:
         """The shard and entry of every tensor, from headers alone."""
+        if self.base:
+            return self.base.entries()
         if self.alone:
             return {name: (self.files[0], entry) for name, entry in self.header(self.files[0]).items()}
         shards, strays = choose_shards(self.folder, self.files)
@@ -98,6 +104,8 @@ class Location:
         return merge_headers(self.folder, {name: self.header(name) for name in shards})
 
     def header(self, name: str) -> dict[str, Entry]:
+        if self.base and name in self.base.files:
+            return self.base.header(name)
         if not self.repo or (self.folder / name).exists():
             return read_header(self.folder / name)
         with _hub_errors(self.repo):
@@ -136,7 +144,7 @@ def _hub_errors(repo: str) -> Iterator[None]:
 
 
 def _cached(repo: str, revision: str | None) -> Location | None:
-    for name in ("config.json", INDEX, "model.safetensors"):
+    for name in ("config.json", INDEX, "model.safetensors", "adapter_config.json"):
         if isinstance(path := hub.try_to_load_from_cache(repo, name, revision=revision), str):
             folder = Path(path).parent
             return Location(folder, tuple(sorted(os.listdir(folder))), repo, folder.name)

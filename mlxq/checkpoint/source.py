@@ -14,6 +14,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from mlxq.checkpoint.adapter import with_base
 from mlxq.checkpoint.architecture import read_config
 from mlxq.checkpoint.location import locate, side_files
 from mlxq.checkpoint.parts import Parts, names_apart
@@ -52,7 +53,7 @@ def is_export(folder: str | os.PathLike[str]) -> bool:
 
 
 class Source:
-    """A folder or Hub model as floating-point weights under their names after `sanitize()`.
+    """A folder or Hub model, or an adapter merged into its base, as floats under mlx-lm's names.
 
     Opening one reads headers, and a stored head that may repeat the embedding; without `download`, only if
     it is on disk. `weights` and `load` give fresh lazy arrays on each call, so a caller that drops what it
@@ -70,8 +71,12 @@ class Source:
         download: bool = True,
     ) -> None:
         self.text_only = text_only
-        self.location = locate(model, revision)
+        self.location = with_base(locate(model, revision))
         self.location.require_model()
+        base = self.location.base
+        merged = (
+            [f"{self.location.name} is an adapter, and is merged into its base, {base.name}."] if base else []
+        )
         self.folder = self.location.folder
         self.trust_remote_code = trust_remote_code
         stated = read_config(self.folder)
@@ -87,17 +92,17 @@ class Source:
         )
         self.config = self._translation.config
         """The config of the floating-point model, as mlx-lm needs it."""
-        self.notes = list(self._translation.notes)
-        """Where the config contradicts the tensors, or mlx-lm computes other than transformers."""
+        self.notes = [*merged, *self._translation.notes]
+        """An adapter's base, and where the config contradicts the tensors, or mlx-lm is not transformers."""
         for note in self.notes:
             notice(note)
 
     @cached_property
     def stored_grids(self) -> dict[str, Grid]:
         """By module path, the MLX grid that holds the codes of an already quantized source."""
-        if not (encoded := self.contents.encoded):
+        if not self.contents.format:
             return {}
-        carried, grids = self._carrier.grids, {}
+        encoded, carried, grids = self.contents.encoded, self._carrier.grids, {}
         lost: Counter[str] = Counter()
         for path, module in self.build(self.config).named_modules():
             if not (hasattr(module, "to_quantized") and (origin := self.origins.get(f"{path}.weight"))):
@@ -194,11 +199,15 @@ class Source:
     @cached_property
     def digest(self) -> str:
         """Changes whenever the model does: a Hub commit, or a hash of a folder's contents."""
-        if self.location.revision:
+        base = self.location.base
+        if self.location.revision and not base:
             return self.location.revision
         names = ["config.json", *self.contents.files, *side_files(self.folder)]
+        # An adapter's base on the Hub is known by its commit too.
+        commit = [base.revision] if base and base.revision else []
+        names = [name for name in names if not (commit and name.startswith("model"))]
         sizes = {name: (self.folder / name).stat().st_size for name in names}
         spans = [(name, start) for name, size in sizes.items() for start in range(0, size or 1, _SPAN_BYTES)]
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
             hashes = threads.map(lambda span: (span[0], _hash_span(self.folder / span[0], span[1])), spans)
-            return hashlib.sha256(repr(list(hashes)).encode()).hexdigest()
+            return hashlib.sha256(repr([*commit, *hashes]).encode()).hexdigest()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from mlxq.checkpoint.adapter import with_base
 from mlxq.checkpoint.architecture import config_text
 from mlxq.checkpoint.location import Location, copy_unmarked, locate_tensors, side_files
 from mlxq.checkpoint.readers.contents import Contents, float_config, stated_config
@@ -86,7 +87,7 @@ def export_manifest(
     progress: Progress,
 ) -> None:
     """`layout` is one of `FORMATS`. Tensors whose names match a pattern in `keep` are not rounded."""
-    location = locate_tensors(model, revision)
+    location = with_base(locate_tensors(model, revision))
     contents = Contents(location, stated_config(location))
     entries = contents.entries
     kept = _kept(entries, keep) if entries else set()

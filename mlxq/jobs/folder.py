@@ -132,7 +132,7 @@ def make_report(
         "modules": {path: grid.entry() | facts[path] | solved[path] for path, grid in grids_of(plan).items()},
         "kept": {row.module.path: facts[row.module.path] for row in plan.rows if not row.grid},
         "fallbacks": fallbacks,
-        "notes": [*plan.notes, *_closing_notes(source, plan, steps, solved, fallbacks)],
+        "notes": [*source.notes, *plan.notes, *_closing_notes(source, plan, steps, solved, fallbacks)],
         "dropped": dict.fromkeys(source.dropped, DROPPED),
         "files": {},
         "parts": plan.part_bytes,

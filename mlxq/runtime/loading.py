@@ -11,6 +11,7 @@ import mlx.nn as nn
 from mlx_lm.generate import maybe_quantize_kv_cache
 from mlx_lm.models.cache import make_prompt_cache
 
+from mlxq.checkpoint.adapter import with_base
 from mlxq.checkpoint.architecture import load_stock, load_tokenizer, read_config, summary
 from mlxq.checkpoint.location import Location, locate
 from mlxq.checkpoint.source import Source
@@ -57,11 +58,12 @@ def _check_kv_quantization(name: str, model: nn.Module, settings: Settings) -> N
 
 
 def _lazy(model: str | os.PathLike[str], location: Location, revision: str | None, trust: bool) -> nn.Module:
-    """As mlx-lm loads the checkpoint, which keeps its weights packed; or else through mlxq's readers."""
+    """A quantized checkpoint as mlx-lm loads it, which keeps it packed; any other as `quantize` reads it."""
     config = read_config(location.folder)
     foreign = {} if "quantization" in config else config.get("quantization_config") or {}
     shards = [name for name in location.files if fnmatch(name, "model*.safetensors")]
-    if shards and foreign.get("quant_method") != "gptq":  # which mlx-lm would take for AWQ
+    is_packed = (foreign or "quantization" in config) and not location.base
+    if shards and is_packed and foreign.get("quant_method") != "gptq":  # which mlx-lm would take for AWQ
         location.fetch(shards)
         location.entries()  # names a missing or truncated shard
         try:
@@ -70,7 +72,7 @@ def _lazy(model: str | os.PathLike[str], location: Location, revision: str | Non
             if not foreign:
                 raise
     network = Source(model, revision, trust).load()
-    if foreign:
+    if foreign and not location.base:
         notice(
             f"mlx-lm does not read the format of {location.name}, so its weights are expanded in memory. "
             f"{command('quantize')} converts it to a folder that runs packed."
@@ -79,7 +81,7 @@ def _lazy(model: str | os.PathLike[str], location: Location, revision: str | Non
 
 
 def _lazy_draft(draft: str | os.PathLike[str], name: str, tokenizer: Any, trust: bool) -> nn.Module:
-    location = locate(draft, None)
+    location = with_base(locate(draft, None))
     check_tokenizers(name, tokenizer, location.name, load_tokenizer(location.folder, trust))
     network = _lazy(draft, location, None, trust)
     make_rewindable(location.name, network)
@@ -104,7 +106,7 @@ def load(
     adapter = Path(path).expanduser() if (path := settings["adapter_path"]) else None
     if adapter:
         adapter_config(adapter)
-    location = locate(model, revision)
+    location = with_base(locate(model, revision))
     name, config = location.name, read_config(location.folder)
     tokenizer = load_tokenizer(location.folder, trust_remote_code)
     draft = (

@@ -8,7 +8,17 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxq.checkpoint.location import Location
-from mlxq.checkpoint.readers import auto_round, awq, compressed_tensors, fp4, fp8, gptq, mlx_folder, modelopt
+from mlxq.checkpoint.readers import (
+    auto_round,
+    awq,
+    compressed_tensors,
+    fp4,
+    fp8,
+    gptq,
+    lora,
+    mlx_folder,
+    modelopt,
+)
 from mlxq.checkpoint.readers.encoded import FLOATS, Encoded, Headers, Settings
 from mlxq.checkpoint.readers.exported import Exported, find_manifest
 from mlxq.checkpoint.tensors import DTYPES, Entry, load_tensors, read_json
@@ -102,6 +112,7 @@ class Contents:
         self.files = sorted({shard for shard, _ in self._places.values()})
         """Those that decide the weights, beside config.json."""
         self.files += [name for name in _SETTINGS_FILES if name in location.files]
+        self.files += [lora.CONFIG, lora.WEIGHTS] if location.base else []
         self.stored = {name: entry for name, (_, entry) in self._places.items()}
         self._read()
 
@@ -123,6 +134,15 @@ class Contents:
                     "Fix them or download the model again."
                 ) from error
         self._list_tensors()
+        if self._location.base:
+            self._merge_adapter()
+
+    def _merge_adapter(self) -> None:
+        stored, kind = self._location.header(lora.WEIGHTS), self._config.get("model_type")
+        changed = lora.Merge(self._location.folder, stored, self.entries, self.encoded, kind).changed
+        self._places |= {name: (lora.WEIGHTS, entry) for name, entry in stored.items()}
+        self.encoded = self.encoded | changed
+        self.entries |= {name: Entry(w.dtype or self._dtype, w.shape) for name, w in changed.items()}
 
     def _list_tensors(self) -> None:
         makes = {part: name for name, weight in self.encoded.items() for part in weight.parts}
@@ -137,7 +157,7 @@ class Contents:
                     f"{self._location.folder}: {name} holds {entry.dtype} codes that config.json does "
                     "not explain. Restore its quantization_config, or give the model's 16-bit original."
                 )
-        dtype = self._model_dtype(plain)
+        dtype = self._dtype = self._model_dtype(plain)
         self.entries: dict[str, Entry] = {}
         """The tensors that `load` gives, in the checkpoint's order."""
         for name, entry in self.stored.items():

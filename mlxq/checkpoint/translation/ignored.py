@@ -11,6 +11,8 @@ from mlxq.checkpoint.architecture import Config
 from mlxq.checkpoint.translation.settings import Fields, Resolved, text_of
 from mlxq.checkpoint.translation.spellings import rope_of
 
+DIFFERS = "The logits will differ from transformers': "
+
 _HARMLESS = re.compile(
     r"drop|init|_ids?$|loss|jitter|cache|^output_(router|attentions|hidden)|kernels|mambapy|associative|fp32"
     r"|time_step_(min|max|floor|scale|rank)|^linear_(a_log|dt)_|pretraining_tp|mtp|nextn|^summary_|dtype|^max_"
@@ -77,4 +79,4 @@ def differences(
     with suppress(LookupError):
         found += _rope(rope_of(values), model)
     found += [_FAULTS[values["model_type"]]] if values["model_type"] in _FAULTS else []
-    return [f"The logits will differ from transformers': {difference}." for difference in found]
+    return [f"{DIFFERS}{difference}." for difference in found]

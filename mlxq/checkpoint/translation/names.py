@@ -24,7 +24,7 @@ OTHER_PARTS = re.compile(r"vision|visual|audio|projector|patch_merge|(^|\.)mtp|n
 _BLOCK = re.compile(r"(.*?)\b(layers|h|blocks)\.(\d+)\.")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.(weight|bias)$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embeddings?|word_embeddings|wte|embed_in)\.weight$")
-_EXPERT = re.compile(
+EXPERT = re.compile(
     r"(.*\.experts)\.(?:(\d+)\.)?(gate_up|gate|up|down)_proj(?:s\.(\d+))?(?:[._](weight|bias))?"
 )
 
@@ -51,7 +51,7 @@ _SYNONYMS = {
 
 
 @lru_cache(4096)
-def _common_name(name: str) -> str:
+def common_name(name: str) -> str:
     for pattern, common in _SYNONYMS.items():
         name = re.sub(pattern, common, name)
     return name
@@ -178,7 +178,7 @@ def arrangements(shapes: Shapes, model: Shapes, interleaved: bool) -> Iterator[d
     stored one by one, or by a missing prefix. `interleaved` is how a joined tensor holds gate and up.
     """
     source, target = _Root.of(shapes), _Root.of(model)
-    known = {(block, _common_name(rest)): rest for block, rest in map(target.split, model)}
+    known = {(block, common_name(rest)): rest for block, rest in map(target.split, model)}
     heads = {name.rpartition(".")[2]: name for name in _outside_blocks(model, _HEAD)}
     outside: dict[str, Step] = {}
     inside: dict[tuple[str, str], Step] = {}
@@ -191,18 +191,18 @@ def arrangements(shapes: Shapes, model: Shapes, interleaved: bool) -> Iterator[d
             outside[heads.get(name.rpartition(".")[2], name)] = _taken(name)
         elif not name.startswith(source.prefix) or OTHER_PARTS.search(name):
             outside[name] = _taken(name)
-        elif (match := _EXPERT.fullmatch(_common_name(rest))) and (
+        elif (match := EXPERT.fullmatch(common_name(rest))) and (
             block,
             f"{match[1]}.down_proj.weight",
         ) in known:
             index = match[2] or match[4]
             names = experts[block, match[1]].setdefault((match[3], match[5] or "weight"), {})
             names[int(index) if index else None] = name
-        elif halves := _halves(block, _common_name(rest), known):
+        elif halves := _halves(block, common_name(rest), known):
             for index, half in enumerate(halves):
                 inside[block, half] = _then(_taken(name), _half(index, -2, interleaved=False))
         else:
-            inside[block, known.get((block, _common_name(rest)), rest)] = _taken(name)
+            inside[block, known.get((block, common_name(rest)), rest)] = _taken(name)
     inside |= dict(_recut_convolutions(inside, lambda *place: model[target.join(*place)][0]))
     stacks: dict[tuple[str, str], Step] = {}
     singles: dict[tuple[str, str], Step] = {}
