@@ -15,6 +15,10 @@ from transformers.models.auto import modeling_auto
 
 Config = dict[str, Any]
 
+VARIANTS = ("as saved", "other head", "YaRN")
+"""The second ties a head that is untied by default, or unties it. It also keeps the names and the fused
+experts that transformers has in memory, where the first is saved in the layout of the published models."""
+
 WINDOW = 16
 TOKENS = np.random.default_rng(0).integers(3, 256, (1, 3 * WINDOW))
 
@@ -131,13 +135,14 @@ def _shrunk(config: Any, sizes: Config) -> Config:
     return {key: size for key, size in sizes.items() if key in fields} | {"model_type": config.model_type}
 
 
-def small_config(model_type: str, variant: str) -> Any:
+def small_config(model_type: str, variant: str, **changes: object) -> Any:
     """A small config with the one trait of `variant`, or None if the type cannot have it."""
     default = CONFIG_MAPPING[model_type]()
     text = default.get_text_config()
     settings = _shrunk(text, SMALL) | copy.deepcopy(TRAITS.get(text.model_type, {}))
     tied = getattr(default, "tie_word_embeddings", False) != (variant == "other head")
     settings["tie_word_embeddings"] = tied
+    settings |= changes
     if variant == "YaRN":
         rope = settings.get("rope_parameters") or copy.deepcopy(getattr(text, "rope_parameters", None)) or {}
         if not (scaled := rope.get("full_attention", rope)) or scaled["rope_type"] != "default":
@@ -154,12 +159,17 @@ def small_config(model_type: str, variant: str) -> Any:
     return type(default)(**towers | {"text_config": settings, "tie_word_embeddings": tied})
 
 
-def save_reference(model_type: str, variant: str, folder: Path) -> np.ndarray | None:
-    """Save a random float32 model in `folder`. Returns transformers' logits [tokens, vocabulary] for it."""
+def save_reference(model_type: str, variant: str, folder: Path, **changes: object) -> np.ndarray | None:
+    """Save a random float32 model in `folder`. Returns transformers' logits [tokens, vocabulary] for it.
+
+    `changes` are settings of the language model. The logits are kept beside the folder for a later call.
+    """
+    if (saved := folder.with_name(f"{folder.name}.npy")).exists():
+        return np.load(saved)
     import torch
     import transformers
 
-    if not (config := small_config(model_type, variant)):
+    if not (config := small_config(model_type, variant, **changes)):
         return None
     name = _wrappers().get(model_type) or modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
     torch.manual_seed(0)
@@ -171,6 +181,7 @@ def save_reference(model_type: str, variant: str, folder: Path) -> np.ndarray | 
             elif tensor.requires_grad or "bias" in key:
                 tensor.add_(torch.randn_like(tensor) * 0.1)
         logits = model(input_ids=torch.tensor(TOKENS), use_cache=False).logits[0].numpy()
-    model.save_pretrained(folder, save_original_format=variant != "fused")
+    model.save_pretrained(folder, save_original_format=variant != "other head")
     write_tokenizer(folder)
+    np.save(saved, logits)
     return logits

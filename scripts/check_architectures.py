@@ -1,0 +1,177 @@
+"""Hold mlxq to transformers, on a small random model of every type that both transformers and mlx-lm have.
+
+transformers builds, runs and saves each model. Its logits are compared with mlx-lm's for the source as mlxq
+reads it, and for mlxq's 8-bit folder as stock mlx-lm loads it. Then the model is calibrated and searched.
+Needs the extra `reference`. Exits with 1 if anything crashes, or differs with no notice.
+
+    python scripts/check_architectures.py --quick
+    python scripts/check_architectures.py --table docs/architectures.md
+"""
+
+import argparse
+import logging
+import os
+import sys
+import tempfile
+import traceback
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from logging.handlers import BufferingHandler
+from pathlib import Path
+
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx_lm
+import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
+from reference_models import TOKENS, VARIANTS, model_types, save_reference
+
+import mlxq
+from mlxq.checkpoint.source import Source
+from mlxq.checkpoint.translation.ignored import DIFFERS
+
+QUICK = (
+    *("llama", "llama4", "mistral3", "mixtral", "qwen2", "qwen3_moe", "qwen3_5_moe", "qwen3_vl", "gemma3"),
+    *("gemma4", "phi3", "granitemoehybrid", "glm4_moe", "deepseek_v3", "gpt_oss", "olmo3", "lfm2_moe"),
+    *("exaone4", "cohere2", "nemotron_h"),
+)
+STEPS = ("float", "8 bits", "calibrated", "search")
+BITS = {"8 bits": 8, "calibrated": 6}
+TOLERANCE = 0.003
+"""Of the median over positions of the logits' relative error, beyond twice what MLX's own rounding costs."""
+
+CALIBRATION_TOKENS = 512
+TABLE_MARK = "<!-- Written by scripts/check_architectures.py -->\n"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kind: str
+    """`same`, `differs` (with a notice), `refused`, or `FAILS`."""
+    detail: str = ""
+    error: float = 0.0
+
+
+@contextmanager
+def caught_notices() -> Iterator[list[logging.LogRecord]]:
+    log, handler = logging.getLogger("mlxq"), BufferingHandler(sys.maxsize)
+    log.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        log.removeHandler(handler)
+
+
+def logits_of(model: nn.Module) -> np.ndarray:
+    return np.array(model(mx.array(TOKENS), cache=make_prompt_cache(model))[0].astype(mx.float32))
+
+
+def logit_error(model: nn.Module, reference: np.ndarray) -> float:
+    errors = np.linalg.norm(logits_of(model) - reference, axis=-1) / np.linalg.norm(reference, axis=-1)
+    return float(np.median(errors))
+
+
+def rounding_error(source: Path, bits: int) -> float:
+    """What `mx.quantize` costs this model. Random models differ tenfold in how they amplify it."""
+    model = Source(source).load()
+    exact = logits_of(model)
+    for module in model.modules():
+        if hasattr(module, "to_quantized") and "weight" in module and module.weight.shape[-1] % 32 == 0:
+            module.weight = mx.dequantize(*mx.quantize(module.weight, 32, bits), group_size=32, bits=bits)
+    return logit_error(model, exact)
+
+
+def run_step(step: str, source: Path, reference: np.ndarray, output: Path) -> float:
+    if step == "float":
+        return logit_error(Source(source).load(), reference)
+    if step == "search":
+        found = mlxq.search(source, target_bits=12, calibration_tokens=CALIBRATION_TOKENS)
+        return 0.0 if found.predicted_kl is not None and np.isfinite(found.predicted_kl) else np.nan
+    if step == "8 bits":
+        mlxq.quantize(source, output=output, bits=BITS[step], method="rtn")
+    else:
+        report = mlxq.quantize(source, output=output, bits=BITS[step], calibration_tokens=CALIBRATION_TOKENS)
+        assert any(module["solver"] == "calibrated" for module in report["modules"].values())
+    return logit_error(mlx_lm.load(str(output))[0], reference)
+
+
+def check(step: str, source: Path, reference: np.ndarray) -> Outcome:
+    with tempfile.TemporaryDirectory() as scratch, caught_notices() as records:
+        os.environ["XDG_CACHE_HOME"] = scratch
+        try:
+            error = run_step(step, source, reference, Path(scratch, "output"))
+        except mlxq.MlxqError as refusal:
+            return Outcome(
+                "refused", str(refusal).replace(f"{source.parent}/", "").replace(f"{scratch}/", "")
+            )
+        except Exception:
+            return Outcome("FAILS", traceback.format_exc(-4))
+    if error <= TOLERANCE or (step in BITS and error <= TOLERANCE + 2 * rounding_error(source, BITS[step])):
+        return Outcome("same", error=error)
+    said = [text.removeprefix(DIFFERS) for r in records if (text := r.getMessage()).startswith(DIFFERS)]
+    return Outcome("differs", " ".join(said), error) if said else Outcome("FAILS", "with no notice", error)
+
+
+def check_type(model_type: str, steps: list[str], variants: list[str], models: Path) -> dict[str, Outcome]:
+    """By column of the table. Only the first variant is calibrated and searched."""
+    outcomes = {}
+    for variant in variants:
+        folder = models / f"{model_type}-{variant.replace(' ', '-')}"
+        if (reference := save_reference(model_type, variant, folder)) is None:
+            continue
+        for step in steps if variant == VARIANTS[0] else [s for s in steps if s in ("float", "8 bits")]:
+            outcome = check(step, folder, reference)
+            print(f"{model_type:22}{variant:12}{step:12}{outcome.kind:9}{outcome.error:7.4f}", outcome.detail)
+            column = variant if step in ("float", "8 bits") else step
+            if column not in outcomes or outcomes[column].kind == "same" or outcome.kind == "FAILS":
+                outcomes[column] = outcome
+            if outcome.kind in ("refused", "FAILS") and column == variant:
+                break
+    return outcomes
+
+
+def table(results: dict[str, dict[str, Outcome]]) -> str:
+    columns = [*VARIANTS, "calibrated", "search"]
+    rows = [["model type", *columns, "what mlxq says"], ["---"] * (len(columns) + 2)]
+    for model_type, outcomes in results.items():
+        words = defaultdict(lambda: "", {column: outcome.kind for column, outcome in outcomes.items()})
+        words["search"] = words["search"].replace("same", "runs")
+        said = " ".join(dict.fromkeys(outcome.detail for outcome in outcomes.values() if outcome.detail))
+        rows.append([f"`{model_type}`", *(words[column] for column in columns), said.replace("|", "\\|")])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("types", nargs="*", help="model types; all by default")
+    parser.add_argument("--quick", action="store_true", help="twenty families, where a refusal fails too")
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS)
+    parser.add_argument("--keep", type=Path, help="a folder for the saved models, which later runs use again")
+    parser.add_argument("--table", type=Path, help="a page whose table to rewrite")
+    options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    variants = options.variants or list(VARIANTS[:2] if options.quick else VARIANTS)
+    with tempfile.TemporaryDirectory() as scratch:
+        results = {
+            model_type: check_type(model_type, options.steps, variants, options.keep or Path(scratch))
+            for model_type in options.types or (QUICK if options.quick else model_types())
+        }
+    if options.table:
+        options.table.write_text(options.table.read_text().split(TABLE_MARK)[0] + TABLE_MARK + table(results))
+    right = sum(VARIANTS[0] in found and found[VARIANTS[0]].kind == "same" for found in results.values())
+    bad = ("FAILS", "refused") if options.quick else ("FAILS",)
+    failed = [name for name, found in results.items() if any(o.kind in bad for o in found.values())]
+    print(
+        f"{right} of {len(results)} types give transformers' logits. Failed: {', '.join(failed) or 'none'}."
+    )
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
