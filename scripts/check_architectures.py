@@ -119,7 +119,7 @@ def check(step: str, source: Path, reference: np.ndarray) -> Outcome:
 
 def check_type(model_type: str, steps: list[str], variants: list[str], models: Path) -> dict[str, Outcome]:
     """By column of the table. Only the first variant is calibrated and searched."""
-    outcomes = {}
+    outcomes: dict[str, Outcome] = {}
     for variant in variants:
         folder = models / f"{model_type}-{variant.replace(' ', '-')}"
         if (reference := save_reference(model_type, variant, folder)) is None:

@@ -81,6 +81,16 @@ def test_a_setting_that_mlx_lm_ignores_is_in_the_report(tmp_path):
     assert "ignores the yarn scaling" in report["notes"][0]
 
 
+def test_nemotrons_latent_projections_belong_to_its_mlp(tmp_path):
+    save_reference("nemotron_h", "as saved", tmp_path / "m")
+    roles = {m.path.rpartition(".")[2]: m.role for m in mlxq.plan(tmp_path / "m", "4bit").layout.modules}
+    assert [roles[f"{name}_proj"] for name in ("fc1_latent", "fc2_latent", "q")] == [
+        "mlp",
+        "mlp",
+        "attention",
+    ]
+
+
 def test_generate_reads_a_source_as_quantize_does(tmp_path):
     save_reference("gemma3_text", "other head", tmp_path / "m", rope_parameters=BY_LAYER, vocab_size=256)
     truth = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "m")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import mlx.core as mx
@@ -66,6 +67,51 @@ def test_marked_text_files_and_resource_forks_change_nothing(tmp_path, encoding)
     assert tokenizer.eos_token_ids == {256, 258}
     for model in (load_stock(marked), Source(marked).load()):
         assert mx.array_equal(model(tokens), load_stock(clean)(tokens))
+
+
+def rewrite(folder, change):
+    mx.eval(tensors := mx.load(folder / "model.safetensors"))
+    mx.save_safetensors(folder / "model.safetensors", change(tensors))
+
+
+def renamed(old, new):
+    return lambda tensors: {re.sub(old, new, name): array for name, array in tensors.items()}
+
+
+def beside(*names):
+    return lambda tensors: tensors | dict.fromkeys(names, mx.ones(1))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(renamed("^", "_orig_mod."), id="compiled"),
+        pytest.param(renamed(r"\.mlp", "._checkpoint_wrapped_module.mlp"), id="checkpointed"),
+        pytest.param(renamed("model.embed_tokens", "lm_head"), id="the head alone of a tied pair"),
+        pytest.param(beside("v_head.summary.bias", "model.layers.0.mlp._extra_state"), id="leftovers"),
+    ],
+)
+def test_what_trainers_do_to_names_changes_nothing(tmp_path, change):
+    mx.eval(expected := Source(make_model(tmp_path, "qwen2")).weights())
+    rewrite(tmp_path, change)
+    weights = Source(tmp_path).weights()
+    assert weights.keys() == expected.keys() and all(mx.array_equal(weights[n], expected[n]) for n in weights)
+
+
+def test_a_merged_model_may_keep_its_bases_bitsandbytes_settings(tmp_path, notices):
+    make_model(tmp_path, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    assert not Source(tmp_path).stored_grids and "plain floats" in notices()
+    rewrite(tmp_path, lambda tensors: tensors | {"lm_head.weight.quant_state": mx.ones(8, mx.uint8)})
+    with pytest.raises(mlxq.MlxqError, match="does not read bitsandbytes"):
+        Source(tmp_path)
+
+
+def test_a_classifier_and_a_training_runs_folder_are_named(tmp_path):
+    folder = make_model(tmp_path / "checkpoint-5", architectures=["LlamaForSequenceClassification"])
+    rewrite(folder, renamed("lm_head", "score"))
+    for model, message in (folder, "is a classifier"), (tmp_path, "such as .*checkpoint-5"):
+        with pytest.raises(mlxq.MlxqError, match=message):
+            Source(model)
 
 
 def test_gguf_is_named(tmp_path):

@@ -82,6 +82,9 @@ class Location:
         where = self.repo or self.folder
         if any(name.lower().endswith(".gguf") for name in self.files):
             raise MlxqError(f"{where} holds GGUF files. {GGUF_REMEDY}")
+        inside = [] if self.repo else sorted(path.parent for path in self.folder.glob("*/*config.json"))
+        if inside := inside or sorted(self.folder.glob("snapshots/*")):
+            raise MlxqError(f"{where} has no config.json. Give a folder inside it, such as {inside[-1]}.")
         raise MlxqError(f"{where} has no config.json. Is this a whole model folder?")
 
     def fetch(self, names: list[str]) -> None:

@@ -153,7 +153,10 @@ def choose_shards(folder: Path, present: Sequence[str]) -> tuple[list[str], list
     if not shards and any(name.lower().endswith(".gguf") for name in present):
         raise MlxqError(f"{folder} holds GGUF files. {GGUF_REMEDY}")
     if not shards:
-        raise MlxqError(f"{folder} has no safetensors weights. Convert the model to safetensors first.")
+        raise MlxqError(
+            f"{folder} has no safetensors weights. "
+            "If it has PyTorch's, load the model with transformers and save_pretrained() it again."
+        )
     if MTP_FILE in found and MTP_FILE not in shards:
         shards = [*shards, MTP_FILE]
     return shards, [name for name in found if name not in shards]

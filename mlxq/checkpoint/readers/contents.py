@@ -24,6 +24,7 @@ from mlxq.checkpoint.readers.exported import Exported, find_manifest
 from mlxq.checkpoint.tensors import DTYPES, Entry, load_tensors, read_json
 from mlxq.errors import MlxqError
 from mlxq.packing import Packed
+from mlxq.progress import notice
 
 _READERS: dict[str, Callable[[Settings, Headers], dict[str, Encoded]]] = {
     "auto-round": auto_round.read,
@@ -103,6 +104,9 @@ class Contents:
             self.stored, self.encoded = self._export.entries, self._export.encoded
             self._list_tensors()
             return
+        if self.format == "bitsandbytes" and all(e.dtype in FLOATS for _, e in location.entries().values()):
+            notice(f"The config of {location.name} names bitsandbytes, but its weights are plain floats.")
+            self.format = self._settings = None
         if self.format and self.format not in _READERS:
             raise MlxqError(
                 f"{location.folder}: mlxq does not read {self.format} checkpoints, only "

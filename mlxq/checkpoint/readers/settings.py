@@ -32,7 +32,7 @@ _ABOUT_WEIGHTS = re.compile(
     r"weight|scal|zero|offset|bias|pack|format|fmt|layout|order|permut|shuffl|swizzl|interleav|transpos"
     r"|rotat|hadamard|transform|spinquant|quarot|smooth|spars|lora|adapter|codebook|lut|outlier|semantic"
 )
-_OFF = (None, False, "", [], {})
+_OFF: tuple[object, ...] = (None, False, "", [], {})
 
 
 def _sections(settings: Settings) -> Iterator[Mapping[str, Any]]:

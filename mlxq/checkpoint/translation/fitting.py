@@ -28,9 +28,13 @@ from mlxq.checkpoint.translation.settings import (
 )
 from mlxq.checkpoint.translation.ties import Same, Tie, ties
 from mlxq.errors import MlxqError
+from mlxq.wording import command
 
-_BUFFERS = re.compile(r"(inv_freq|masked_bias|causal_mask|\.(attn|attention)\.bias|position_ids)$")
-"""Stored by older versions of transformers, and computed anew by every loader."""
+_LEFTOVERS = re.compile(
+    r"(inv_freq|(cos|sin)_cached|masked_bias|causal_mask|\.(attn|attention)\.bias|position_ids)$"
+    r"|\._extra_state$|\.[kv]_scale$|^v_head\."
+)
+"""Buffers that every loader computes anew, and what trainers leave behind. transformers skips them too."""
 
 _MLX_NAMES = re.compile(r"switch_(mlp|glu)|embed_q\.|\.experts\.down_proj\.weight$")
 """Only MLX's own conversions have them."""
@@ -61,7 +65,7 @@ class Translation:
         last = max(names.block_of(name) or 0 for name in shapes)
         for name in weights.keys() - shapes.keys():
             beyond = predicts and (names.block_of(name) or 0) > last
-            if beyond or _BUFFERS.search(name) or names.OTHER_PARTS.search(name):
+            if beyond or _LEFTOVERS.search(name) or names.OTHER_PARTS.search(name):
                 del weights[name]
         for name, shape in shapes.items():
             if name in weights:
@@ -122,7 +126,11 @@ class Translator:
         for resolved in readings:
             config, used = respell(self._config, self._fields, resolved)
             for candidate in self._candidates(config, used, resolved, tensors, same):
-                model = self.build(candidate.config)
+                if not _shapes(model := self.build(candidate.config)):
+                    raise MlxqError(
+                        f"{self._folder}: the architecture {config['model_type']!r} has no language model "
+                        f"that runs by itself. Use {command('export')}, which needs no architecture."
+                    )
                 try:
                     misfits = _misfits(candidate.weights(model, tensors), _shapes(model))
                 except Exception as error:  # sanitize() counts on names and shapes that are not there
@@ -134,6 +142,11 @@ class Translator:
                     notes = [candidate.tie.note, *self._notes(resolved, used, config, model)]
                     return replace(candidate, notes=tuple(filter(None, notes)))
                 failures.append((len(misfits), "; ".join(misfits[:3]) + "; and more" * (len(misfits) > 3)))
+        if kinds := [k for k in self._stated.get("architectures") or () if "Classification" in str(k)]:
+            raise MlxqError(
+                f"{self._folder} is a classifier ({kinds[0]}), and mlx-lm runs only models that write text. "
+                f"Use {command('export')}, which needs no architecture."
+            )
         raise MlxqError(
             f"The weights in {self._folder} do not fit its config.json: "
             f"{min(failures, key=lambda failure: failure[0])[1]}. Check that both come from the same model."

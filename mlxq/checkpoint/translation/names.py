@@ -29,6 +29,7 @@ EXPERT = re.compile(
 )
 
 _SYNONYMS = {
+    r"\b_(orig_mod|(checkpoint|fsdp)_wrapped_module)\.": "",
     r"\b(embeddings?|word_embeddings|wte)\b": "embed_tokens",
     r"\battention\.dense\b": "attention.o_proj",
     r"\battn\.c_([qkv])\b": r"self_attn.\1_proj",
@@ -95,6 +96,11 @@ class _Root:
 
     def join(self, block: str, rest: str) -> str:
         return f"{self.prefix}{self.blocks}.{block}.{rest}" if block else self.prefix + rest
+
+
+def embedding_name(names: Iterable[str]) -> str:
+    """What the embedding would be called among tensors that lack it."""
+    return _Root.of(names).join("", "embed_tokens.weight")
 
 
 def _taken(name: str) -> Step:

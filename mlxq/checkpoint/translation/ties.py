@@ -7,7 +7,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxq.checkpoint.architecture import Config
-from mlxq.checkpoint.translation.names import Tensors, embedding_of, head_of
+from mlxq.checkpoint.translation.names import Tensors, embedding_name, embedding_of, head_of
 from mlxq.checkpoint.translation.settings import TIE, text_of
 from mlxq.errors import MlxqError
 
@@ -21,13 +21,13 @@ class Tie:
     """The flag for mlx-lm, or None to leave the config as it is."""
     drop: str | None = None
     """A stored head that only repeats the embedding."""
-    copy: str | None = None
-    """The embedding, where mlx-lm cannot tie and so needs it again as the head."""
+    copy: tuple[str, str] | None = None
+    """A stored tensor and another name for it: the embedding as a head, where mlx-lm cannot tie."""
     note: str | None = None
 
     def apply(self, tensors: Tensors) -> dict[str, mx.array]:
         kept = {name: array for name, array in tensors.items() if name != self.drop}
-        return kept | {"lm_head.weight": tensors[self.copy]} if self.copy else kept
+        return kept | {self.copy[1]: tensors[self.copy[0]]} if self.copy else kept
 
 
 def ties(
@@ -46,13 +46,16 @@ def ties(
     note: str | None
     if not embedding:
         yield Tie(flag)
+        if head and flag:  # of two tensors that share memory, safetensors may keep either
+            yield Tie(True, drop=head, copy=(head, embedding_name(tensors)))
+            yield Tie(False, copy=(head, embedding_name(tensors)))
         return
     if not head:
         note = f"{TIE} is false, but no head is stored, so the embedding serves as the head."
         if not flag:
             yield Tie(flag)
         yield Tie(True, note=note if flag is False else None)
-        yield Tie(False, copy=embedding, note=note if flag is False else None)
+        yield Tie(False, copy=(embedding, "lm_head.weight"), note=note if flag is False else None)
         return
     can_untie = has_head()
     if flag is False and can_untie:
