@@ -1,41 +1,48 @@
 """One group of columns across all rows: the choice of its grid, and the sweep that picks its codes.
 
 Weights are transposed here, [E, G, N] for E experts, G columns and N rows, so that a column is contiguous.
-Scales and biases are [E, 1, N].
+Scales and biases are [E, 1, N]. Both steps run under `mx.compile`, at one kernel a column.
 """
+
+from collections.abc import Callable
+from functools import cache, partial
 
 import mlx.core as mx
 
 from mlxq.grid import Grid
-from mlxq.solvers.plain import nonzero
+from mlxq.solvers.plain import as_stored, nonzero, zero_point
 
-_RUN = 8
+_RUN = 16
 """Columns that pass their errors on one by one, before a single product passes them to the rest."""
 
 _CLIPS = (0.2, 0.8)
 """What is cut from either end of a group's range, in steps of its grid or thereabouts."""
+
+Group = tuple[mx.array, mx.array, mx.array]
+"""Codes in uint8, scale and bias."""
 
 
 def nearest(position: mx.array, top: mx.array) -> mx.array:
     return mx.clip(position + 0.5, 0, top).astype(mx.uint8).astype(mx.float32)
 
 
-def least_squares(
-    codes: mx.array, weighted: mx.array, ones: mx.array, pull: mx.array, grid: Grid
+def _least_squares(
+    codes: mx.array, weighted: mx.array, ones: mx.array, pull: mx.array, zero: mx.array | None
 ) -> tuple[mx.array, mx.array, mx.array]:
     """The scale and bias that bring `codes` closest to values v under a metric M, and by how much.
 
-    `weighted` is M @ codes, `ones` is the row 1ᵀM [E, 1, G], and `pull` is M @ v.
+    `weighted` is M @ codes, `ones` is the row 1ᵀM [E, 1, G], and `pull` is M @ v. `zero` is the code that
+    must stand for 0, on a grid that has one.
     """
     total = ones.sum(-1, keepdims=True)
     c, v = ones @ codes, pull.sum(-2, keepdims=True)
     cc, cv = (weighted * codes).sum(-2, keepdims=True), (pull * codes).sum(-2, keepdims=True)
-    centre = mx.array(2.0 ** (grid.bits - 1)) if grid.symmetric else c / total
+    centre = c / total if zero is None else zero
     spread = cc - centre * (2 * c - centre * total)
     scale = (cv - centre * v) / mx.maximum(spread, 1e-6 * cc + 1e-30)
-    if grid.symmetric:
-        return scale, -centre * scale, scale * scale * spread
-    return scale, v / total - centre * scale, scale * scale * spread + v * v / total
+    if zero is None:
+        return scale, v / total - centre * scale, scale * scale * spread + v * v / total
+    return scale, -centre * scale, scale * scale * spread
 
 
 def _starts(v: mx.array, grid: Grid, top: mx.array) -> list[tuple[mx.array, mx.array]]:
@@ -47,17 +54,20 @@ def _starts(v: mx.array, grid: Grid, top: mx.array) -> list[tuple[mx.array, mx.a
         scale = mx.where(-low > high, low, high) / -half
         scales = [scale * (1 - share * slack) for share in (-0.5, 0, 0.5, 1)]
         return [(scale, scale * -half) for scale in scales]
+    if grid.integer_zero:
+        low, high = mx.minimum(low, 0), mx.maximum(high, 0)
     cut = (high - low) * slack
     return [((high - low - (a + b) * cut) / top, low + a * cut) for a in _CLIPS for b in _CLIPS]
 
 
-def fit_grid(v: mx.array, importance: mx.array, grid: Grid, top: mx.array) -> tuple[mx.array, mx.array]:
+def _fit_grid(v: mx.array, importance: mx.array, grid: Grid, top: mx.array) -> tuple[mx.array, mx.array]:
     """The scale and bias with the least error on values `v`, column i counting `importance` [E, G, 1]."""
     pull, ones = importance * v, importance.swapaxes(-1, -2)
 
     def improve(scale: mx.array, bias: mx.array) -> tuple[mx.array, mx.array, mx.array]:
-        codes = nearest((v - bias) / nonzero(scale), top)
-        return least_squares(codes, importance * codes, ones, pull, grid)
+        zero = zero_point(scale, bias, grid)
+        codes = nearest((v - (bias if zero is None else -zero * scale)) / nonzero(scale), top)
+        return _least_squares(codes, importance * codes, ones, pull, zero)
 
     first, *others = (improve(*start) for start in _starts(v, grid, top))
     scale, bias, gain = first
@@ -68,7 +78,14 @@ def fit_grid(v: mx.array, importance: mx.array, grid: Grid, top: mx.array) -> tu
     return improve(scale, bias)[:2]
 
 
-def sweep(
+def _divisible(scale: mx.array, bias: mx.array, grid: Grid, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
+    """The grid as it is stored. A constant group has no scale, and gets the least that can be stored."""
+    scale, bias = as_stored(scale, bias, grid, dtype)
+    least = 2.0**-24 if dtype == mx.float16 or grid.integer_zero else 2.0**-60
+    return as_stored(mx.where(scale == 0, least, scale), bias, grid, dtype)
+
+
+def _sweep(
     position: mx.array, feedback: mx.array, top: mx.array, previous: mx.array | None = None
 ) -> tuple[mx.array, mx.array]:
     """Round column after column; column j moves each later column i by `feedback[:, i, j]` times its change.
@@ -76,17 +93,69 @@ def sweep(
     `position` is in units of codes. A column's change is from its position to its code, or from its
     `previous` code. Returns the codes and the changes.
     """
-    codes, changes = [], []
-    for start in range(0, position.shape[1], _RUN):
-        end = start + _RUN
+    size = position.shape[1]
+    feedback = feedback * mx.tri(size, k=-1)  # a column stays where it was when its turn came
+    runs = []
+    for start in range(0, size, _RUN):
+        own = slice(start, start + _RUN)
         run = position[:, :_RUN]
-        for j in range(start, end):
-            column = run[:, :1]
-            codes.append(nearest(column, top))
-            changes.append(codes[-1] - (column if previous is None else previous[:, j : j + 1]))
-            if j + 1 < end:
-                run = run[:, 1:] + feedback[:, j + 1 : end, j : j + 1] * changes[-1]
-        changes[-_RUN:] = [mx.concatenate(changes[-_RUN:], 1)]
-        if position.shape[1] > _RUN:
-            position = mx.addmm(position[:, _RUN:], feedback[:, end:, start:end], changes[-1])
-    return mx.concatenate(codes, 1), mx.concatenate(changes, 1)
+        for j in range(start, start + _RUN - 1):
+            column = run[:, j - start : j - start + 1]
+            change = nearest(column, top) - (column if previous is None else previous[:, j : j + 1])
+            run = run + feedback[:, own, j : j + 1] * change
+        runs.append(run)
+        if own.stop < size:
+            changes = nearest(run, top) - (run if previous is None else previous[:, own])
+            position = mx.addmm(position[:, _RUN:], feedback[:, own.stop :, own], changes)
+    position = mx.concatenate(runs, 1)
+    codes = nearest(position, top)
+    return codes, codes - (position if previous is None else previous)
+
+
+def _round_group(
+    grid: Grid, dtype: mx.Dtype, v: mx.array, inverse: mx.array, top: mx.array
+) -> tuple[Group, mx.array, mx.array]:
+    pivots = mx.diagonal(inverse, 0, 1, 2)[..., None]
+    importance = 1 / (pivots * pivots)
+    scale, bias = _divisible(*_fit_grid(v, importance, grid, top), grid, dtype)
+    codes, change = _sweep((v - bias) / scale, (inverse / pivots).swapaxes(1, 2), top)
+    loss = importance.swapaxes(1, 2) @ mx.square(change * scale)
+    return (codes.astype(mx.uint8), scale, bias), codes * scale + bias, loss
+
+
+def _refine_group(
+    grid: Grid, dtype: mx.Dtype, group: Group, error: mx.array, pull: mx.array, h: mx.array, top: mx.array
+) -> tuple[Group, mx.array, mx.array]:
+    codes, scale, bias = group[0].astype(mx.float32), *group[1:]
+    diagonal, ones = mx.diagonal(h, 0, 1, 2)[..., None], h.sum(1, keepdims=True)
+    slope, weighted = mx.addmm(pull, h, error), h @ codes
+    pull = slope + weighted * scale + ones.swapaxes(1, 2) * bias
+    fitted = _least_squares(codes, weighted, ones, pull, zero_point(scale, bias, grid))
+    new_scale, new_bias = _divisible(*fitted[:2], grid, dtype)
+    position = codes + ((pull - ones.swapaxes(1, 2) * new_bias) / new_scale - weighted) / diagonal
+    new_codes, _ = _sweep(position, -h / diagonal, top, codes)
+    step = new_codes * new_scale - codes * scale + (new_bias - bias)
+    saving = (step * (2 * slope - h @ step)).sum(1, keepdims=True)
+    better = saving > 0
+    new = (new_codes.astype(mx.uint8), new_scale, new_bias)
+    codes, scale, bias = (mx.where(better, a, b) for a, b in zip(new, group, strict=True))
+    return (codes, scale, bias), mx.where(better, error - step, error), mx.where(better, saving, 0)
+
+
+@cache
+def rounder(grid: Grid, dtype: mx.Dtype) -> Callable[..., tuple[Group, mx.array, mx.array]]:
+    """`f(values, inverse, top)` fits a grid and sweeps. It returns the group, its values and its loss.
+
+    `inverse` [E, G, G] is the inverse of the group's block of the Cholesky factor.
+    """
+    return mx.compile(partial(_round_group, grid, dtype))
+
+
+@cache
+def refiner(grid: Grid, dtype: mx.Dtype) -> Callable[..., tuple[Group, mx.array, mx.array]]:
+    """`f(group, error, pull, h, top)` refits the grid and sweeps again. A row keeps what helps.
+
+    `h` [E, G, G] is the group's block of the Hessian, and `pull` the rest of its rows times the other
+    groups' errors. It returns the group, its error and the loss saved.
+    """
+    return mx.compile(partial(_refine_group, grid, dtype))

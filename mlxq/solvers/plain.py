@@ -30,20 +30,39 @@ def range_grid(low: mx.array, high: mx.array, grid: Grid) -> tuple[mx.array, mx.
     edge = mx.where(from_low, low, high)
     if grid.symmetric:
         return edge / -(2 ** (grid.bits - 1)), edge
+    if grid.integer_zero:
+        low, high = mx.minimum(low, 0), mx.maximum(high, 0)
     scale = mx.maximum((high - low) / grid.top, 1e-7)
-    if grid.bits == 1:
+    if grid.bits == 1 or grid.integer_zero:
         return scale, low
     scale = mx.where(from_low, scale, -scale)
     steps = mx.round(edge / scale)  # stretching the scale to a whole number of steps puts 0 on the grid
     return mx.where(steps != 0, edge / nonzero(steps), scale), mx.where(steps != 0, edge, 0)
 
 
-def as_stored(scale: mx.array, bias: mx.array, grid: Grid, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
-    """Scale and bias rounded to `dtype`, in float32."""
-    scale = scale.astype(dtype).astype(mx.float32)
+def zero_point(scale: mx.array, bias: mx.array, grid: Grid) -> mx.array | None:
+    """The code that stands for 0, on a grid that must have one."""
     if grid.symmetric:
-        bias = scale * -(2 ** (grid.bits - 1))
-    return scale, bias.astype(dtype).astype(mx.float32)
+        return mx.array(2.0 ** (grid.bits - 1))
+    return mx.clip(mx.round(-bias / nonzero(scale)), 0, grid.top) if grid.integer_zero else None
+
+
+def stored_dtype(grid: Grid, dtype: mx.Dtype) -> mx.Dtype:
+    """The dtype of the scales and biases of a weight in `dtype`."""
+    return mx.float32 if grid.integer_zero else dtype
+
+
+def as_stored(scale: mx.array, bias: mx.array, grid: Grid, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
+    """Scale and bias as a weight in `dtype` stores them, in float32."""
+    zero = zero_point(scale, bias, grid)
+    scale = scale.astype(mx.float16 if grid.integer_zero else dtype).astype(mx.float32)
+    bias = bias if zero is None else scale * -zero
+    return scale, bias.astype(stored_dtype(grid, dtype)).astype(mx.float32)
+
+
+def finite_groups(scales: mx.array, biases: mx.array, grid: Grid) -> mx.array:
+    """Whether each group's largest code dequantizes to a finite value, in the dtype of its scale."""
+    return mx.isfinite(scales * grid.top + biases)
 
 
 def _square_sum(x: mx.array) -> mx.array:
@@ -65,7 +84,7 @@ def _round_affine(rows: mx.array, grid: Grid) -> _Part:
         return as_stored(*range_grid(low, high, grid), grid, rows.dtype)
 
     words, scale, bias, sums = round_groups(rows.reshape(-1, grid.group_size), fit, grid.bits)
-    stored = (a.astype(rows.dtype) for a in (scale, bias))
+    stored = (a.astype(stored_dtype(grid, rows.dtype)) for a in (scale, bias))
     return Packed(grid, words, *stored).map(lambda a: a.reshape(len(rows), -1)).arrays(), sums
 
 
