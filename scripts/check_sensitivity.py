@@ -12,17 +12,20 @@ import numpy as np
 from measuring import DENSE
 
 import mlxq
-from mlxq.calibration import walk
-from mlxq.calibration.calibrate import calibrate
-from mlxq.calibration.schedule import schedule
 from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.source import Source
+from mlxq.corpus.batches import calibration_batches
 from mlxq.corpus.tokens import EVALUATION_FILE, WINDOW, read_documents, to_windows
 from mlxq.device.kernels import batch_kernels, probabilities
 from mlxq.grid import Grid
 from mlxq.jobs.inputs import calibration_text
+from mlxq.methods.calibrated import calibrate
 from mlxq.progress import silent
 from mlxq.solvers import calibrated
+from mlxq.walk.blocks import Resources
+from mlxq.walk.budget import Budget
+from mlxq.walk.language import subject_of
+from mlxq.walk.schedule import schedule
 
 TARGET = 0.8
 
@@ -35,8 +38,10 @@ def solve_alone(source: Source, grids: dict[str, Grid]) -> dict[str, mx.array]:
     calibrated.REPAIR = 0.0
     with tempfile.TemporaryDirectory() as scratch:
         windows = calibration_text(source, (), None, {}).windows(source, Path(scratch), silent)
-        steps = calibrate(source, schedule(source), grids, {}, windows, Path(scratch))
-        return {path: solved.packed.decode() for step in steps for path, solved in step.solved.items()}
+    traced = schedule(subject_of(source))
+    batches = calibration_batches(source, windows, traced.batch_tokens)
+    steps = calibrate(traced, batches, grids, {}, Resources(Budget.default()), silent)
+    return {path: found.packed.decode() for step in steps for path, found in step.rounded.items()}
 
 
 def main() -> int:
@@ -46,13 +51,13 @@ def main() -> int:
     parser.add_argument("--bits", type=int, default=3, help="the same in every trial")
     arguments = parser.parse_args()
     source, grid = Source(arguments.model), Grid(arguments.bits)
-    harms, blocks = mlxq.search(arguments.model, target_bits=4.5).harms, schedule(source)
-    inside = [path for path in harms if blocks.block_of(path) and path not in blocks.excluded]
+    harms, blocks = mlxq.search(arguments.model, target_bits=4.5).harms, schedule(subject_of(source))
+    inside = [path for path in harms if blocks.owners[path] and path not in blocks.excluded]
     paths = random.Random(0).sample(inside, arguments.trials)
     weights = solve_alone(source, dict.fromkeys(paths, grid))
 
     model = source.load()
-    walk.widen(model)
+    model.set_dtype(mx.float32)
     modules, tokenizer = dict(model.named_modules()), load_tokenizer(source.folder, False)
     windows = to_windows([read_documents(EVALUATION_FILE)], tokenizer, 2 * WINDOW, WINDOW)
     figures = []

@@ -4,12 +4,23 @@ import socket
 
 # The models are tiny, and the suite may run on several processes.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# The tests run the code that a GPU runs. Those of the CPU's stand-ins ask for the fixture `stand_ins`.
+os.environ.setdefault("MLXQ_KERNELS", "stock")
 
 import pytest
 from huggingface_hub import constants, hf_api
 from standin_hub import standin_hub
 
 from mlxq.checkpoint import remote
+from mlxq.device import on_cpu
+
+if on_cpu():  # it would call the C++ compiler for every fused kernel
+    os.environ.setdefault("MLX_DISABLE_COMPILE", "1")
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    monkeypatch.delenv("MLXQ_KERNELS")
 
 
 @pytest.fixture(autouse=True)

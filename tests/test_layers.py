@@ -10,9 +10,11 @@ import mlxq
 ROWS = [
     {"cli"},
     {"jobs"},
+    {"methods"},
     {"measure"},
-    {"calibration", "presentation", "runtime"},
+    {"presentation", "runtime"},
     {"corpus"},
+    {"walk"},
     {"checkpoint"},
     {"solvers"},
     {"recipe", "device"},

@@ -5,7 +5,7 @@ from models import make_model
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
-from mlxq.calibration.openings import openings_of
+from mlxq.corpus.batches import openings_of
 
 WINDOWS = mx.arange(1024).reshape(2, 512) + 1000
 

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlxq.calibration.statistics import solve_team
 from mlxq.device import rounding
 from mlxq.device.blas import use_openblas
 from mlxq.grid import AFFINE_BITS, FLOAT_MODES, Grid
-from mlxq.packing import Packed, pack, unpack
+from mlxq.measure.statistics import Inputs
+from mlxq.methods.calibrated import solve_team
+from mlxq.packing import Packed, pack, take_packed, unpack
 from mlxq.solvers.calibrated import restore_gain, solve, trial_errors
 from mlxq.solvers.exact import fit_exact, is_exact
 from mlxq.solvers.hessian import factor
@@ -140,7 +141,9 @@ def test_each_expert_gets_back_most_of_the_gain_that_rounding_took(grid):
     weight[2] = 0
     h = mx.stack([x.T @ x] * 3)
     rounded = solve(weight, h, None, grid).packed
-    restored = solve_team({"w": weight}, {"w": grid}, h, None, {})["w"].packed
+    restored = take_packed(
+        solve_team({"w": weight}, Inputs(range(3), h, None, 0.01), {"w": grid}, {}, 1 << 20), "w", grid
+    )
 
     def gain(packed):
         source = x @ weight[0].T
@@ -180,10 +183,11 @@ def test_damping_grows_until_cholesky_holds():
     h = mx.eye(64)
     h[0, 1] = h[1, 0] = 3.0
     factored = factor(mx.stack([h, mx.eye(64)]), 64)
-    assert mx.allclose(
-        factored.upper.swapaxes(1, 2) @ factored.upper @ factored.damped, mx.eye(64), atol=1e-4
-    )
-    assert [round(float(m[0, 0]), 2) for m in factored.damped] == [11.0, 1.01]
+    assert [round(shift, 2) for shift in factored.shift.flatten().tolist()] == [10.0, 0.01]
+    inverse = factored.factor.solve_transposed(factored.factor.solve(mx.stack([mx.eye(64)] * 2)))
+    order = np.asarray(factored.order[0])
+    damped = (np.asarray(h) + 10 * np.eye(64))[order][:, order]
+    assert np.allclose(inverse[0], np.linalg.inv(damped), atol=1e-5)
     with pytest.raises(FloatingPointError):
         factor(h[None] * mx.nan, 64)
 

@@ -15,15 +15,13 @@ from unittest.mock import patch
 import mlx.core as mx
 import numpy as np
 
-from mlxq.device import numpy_ops, on_cpu
+from mlxq.device import numpy_ops, on_cpu, stand_ins
 from mlxq.device.blas import use_openblas
 from mlxq.grid import Grid
 from mlxq.packing import Packed
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-_CACHE_BYTES = 256 << 20
 
 _stock_attention = mx.fast.scaled_dot_product_attention
 _stock_gather_mm = mx.gather_mm
@@ -115,31 +113,22 @@ def batch_kernels() -> Iterator[None]:
     """Use the stand-ins, where they help. They evaluate their inputs, so nothing inside stays lazy."""
     with ExitStack() as stack:
         stack.callback(_decoded.clear)
-        if on_cpu() and mx.sigmoid is not _sigmoid:
+        if on_cpu():
             use_openblas()
-            # Fresh pages cost more than the arithmetic done on them, so freed buffers are kept.
-            stack.callback(mx.set_cache_limit, mx.set_cache_limit(_CACHE_BYTES))
+        if stand_ins() and mx.sigmoid is not _sigmoid:
             # Compiled functions would hide `sigmoid`, and on the CPU they are no faster.
             mx.disable_compile()
             stack.callback(mx.enable_compile)
             stack.enter_context(patch.object(mx.fast, "scaled_dot_product_attention", _attention))
-            stand_ins = {"sigmoid": _sigmoid, "gather_mm": _gather_mm, "gather_qmm": _gather_qmm}
-            for name, function in (stand_ins | {"quantized_matmul": _quantized_matmul}).items():
+            kernels = {"sigmoid": _sigmoid, "gather_mm": _gather_mm, "gather_qmm": _gather_qmm}
+            for name, function in (kernels | {"quantized_matmul": _quantized_matmul}).items():
                 stack.enter_context(patch.object(mx, name, function))
         yield
 
 
-def gram(x: mx.array) -> mx.array:
-    """xᵀx for float32 x [T, K]. NumPy knows that half of it is enough."""
-    if not on_cpu():
-        return x.T @ x
-    rows = np.asarray(x)
-    return mx.array(rows.T @ rows)
-
-
 def probabilities(logits: mx.array) -> tuple[mx.array, mx.array]:
     """The softmax of float32 logits [..., V], and its logarithm."""
-    if on_cpu():
+    if stand_ins():
         return numpy_ops.softmax_and_log(logits)
     logarithm = logits - mx.logsumexp(logits, -1, keepdims=True)
     return mx.exp(logarithm), logarithm

@@ -1,19 +1,20 @@
 """The calibrated part of a run: which modules, on what text, and what it costs."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlxq.calibration.schedule import Schedule, schedule
-from mlxq.calibration.tuning import GRADIENT_TOKENS, Tuning
 from mlxq.checkpoint.source import Source
 from mlxq.corpus.tokens import WINDOW
 from mlxq.grid import Grid
 from mlxq.jobs.inputs import CalibrationText, Options, calibration_text
 from mlxq.jobs.rounding import Rounder
-from mlxq.progress import Progress
+from mlxq.methods.tuned import GRADIENT_TOKENS
+from mlxq.progress import Progress, notice
 from mlxq.recipe import Plan, Recipe
 from mlxq.solvers.calibrated import MOST_BITS
+from mlxq.walk.language import subject_of
+from mlxq.walk.schedule import Schedule, schedule
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Calibration:
     plan: Plan
     schedule: Schedule
     text: CalibrationText
-    tuning: Tuning | None
+    tuned: bool
     paths: set[str]
     """The modules that `write` rounds."""
     excluded: dict[str, str]
@@ -31,7 +32,7 @@ class Calibration:
     @property
     def header(self) -> dict[str, Any]:
         """The `$` keys of the resolved recipe that are known before the work."""
-        return {"$tuning": asdict(self.tuning)} if self.tuning else {}
+        return {}
 
     def fingerprint(self) -> list[Any]:
         """Everything but `header` that decides the bytes which `write` gives."""
@@ -41,16 +42,15 @@ class Calibration:
     def disk(self) -> int:
         """The most bytes that `write` keeps in its folder."""
         width = max(min(module.shape) for module in self.plan.layout.modules if len(module.shape) == 2)
-        # Hidden states of both models, saved after one block while those of the block before still stand.
-        states = 16 * self.text.size * width
-        if self.tuning:  # every block's inputs, until the backward pass has used them
+        states = 8 * self.text.size * width
+        if self.tuned:  # every block's inputs, until the backward pass has used them
             states += 4 * min(self.text.size, GRADIENT_TOKENS) * width * len(self.schedule.blocks)
         return states
 
     def write(self, rounder: Rounder, folder: Path, progress: Progress) -> dict[str, Any]:
         """Round `paths`, with saved states in `folder`. Returns the `$` keys that the work has settled."""
         windows = self.text.windows(self.source, folder, progress)
-        rounder.write_calibrated(self.schedule, windows, folder, self.tuning)
+        rounder.write_calibrated(self.schedule, windows, folder, self.tuned)
         return {"$calibration": self.text.record(windows)}
 
 
@@ -65,14 +65,14 @@ def prepare_calibration(
     """Read the text and trace the model, or return None if nothing in `plan` is to be calibrated."""
     if options.method == "rtn" or not (wanted := _wanted(plan, source)):
         return None
-    recorded, tuning = dict(recipe.calibration) if recipe else {}, None
-    if options.method == "tuned":
-        settings = dict(recipe.tuning) if recipe else {}
-        if "nsamples" in settings:
-            recorded.setdefault("tokens", settings.pop("nsamples") * WINDOW)
-        tuning = Tuning.of(**settings)
+    recorded, tuned = dict(recipe.calibration) if recipe else {}, options.method == "tuned"
+    settings = dict(recipe.tuning) if recipe and tuned else {}
+    if "nsamples" in settings:
+        recorded.setdefault("tokens", settings.pop("nsamples") * WINDOW)
+    if settings:
+        notice(f"The tuned method takes no gradient steps, so it does not use {', '.join(settings)}.")
     text = calibration_text(source, options.calibration, options.calibration_tokens, recorded)
-    walk = schedule(source)
+    walk = schedule(subject_of(source))
     excluded = {path: walk.excluded[path] for path in wanted if path in walk.excluded}
     excluded |= {m.path: "no text runs it" for m in plan.layout.modules if m.is_part and m.path in wanted}
     excluded |= {
@@ -80,4 +80,4 @@ def prepare_calibration(
         for path, grid in wanted.items()
         if grid.mode != "affine"
     }
-    return Calibration(source, plan, walk, text, tuning, set(wanted) - set(excluded), excluded)
+    return Calibration(source, plan, walk, text, tuned, set(wanted) - set(excluded), excluded)

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from mlxq.calibration.trials import candidates
 from mlxq.grid import Grid
 from mlxq.layout import Layout, ModuleInfo
+from mlxq.measure.trials import candidates
 from mlxq.recipe import Plan, Row, allocate
 
 Harms = dict[str, dict[Grid | None, float]]

@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, cast
 
-from mlxq.calibration.calibrate import FEW_TOKENS
 from mlxq.checkpoint.architecture import config_text
 from mlxq.checkpoint.config import output_config
 from mlxq.checkpoint.location import copy_unmarked, is_side_file, side_files
@@ -17,6 +16,7 @@ from mlxq.checkpoint.source import Source, sha256
 from mlxq.checkpoint.tensors import INDEX
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
+from mlxq.methods.calibrated import FEW_TOKENS
 from mlxq.presentation.card import CARD, write_card
 from mlxq.progress import notice
 from mlxq.recipe import Plan, dump_recipe, name_paths, resolved_recipe
@@ -76,11 +76,6 @@ def _closing_notes(
         notes.append(
             f"{starved} of {experts} experts saw fewer than {FEW_TOKENS} tokens. "
             "More calibration tokens, or text like what the model will read, would serve them better."
-        )
-    if tried := [step["tuned"] for step in steps if step.get("tuned") is not None]:
-        notes.append(
-            f"Gradient tuning did better on held-out windows in {sum(tried)} of {len(tried)} blocks, "
-            "and was kept there."
         )
     return notes
 

@@ -8,22 +8,24 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from mlxq.calibration.calibrate import calibrate
-from mlxq.calibration.gradients import measure_sensitivities
-from mlxq.calibration.schedule import Schedule
-from mlxq.calibration.tuning import GRADIENT_TOKENS, Tuning
 from mlxq.checkpoint.proof import is_lossless
 from mlxq.checkpoint.shards import ShardWriter
 from mlxq.checkpoint.source import Source
 from mlxq.checkpoint.survey import quantize_modules
 from mlxq.checkpoint.tensors import Entry, entry_of
+from mlxq.corpus.batches import calibration_batches
 from mlxq.errors import SourceError
 from mlxq.grid import Grid
 from mlxq.jobs.lossless import read_weight
+from mlxq.methods.calibrated import calibrate
+from mlxq.methods.tuned import output_metrics
 from mlxq.packing import Packed, take_packed
 from mlxq.progress import Progress
 from mlxq.solvers.exact import is_exact, recover_grid
 from mlxq.solvers.plain import is_finite, overflows, relative_error, round_plain
+from mlxq.walk.blocks import Resources
+from mlxq.walk.budget import Budget
+from mlxq.walk.schedule import Schedule
 
 
 def output_entries(source: Source, grids: Mapping[str, Grid]) -> dict[str, Entry]:
@@ -96,32 +98,18 @@ class Rounder:
             p: take_packed(tensors, p, grid) for p, grid in self.grids.items() if f"{p}.weight" in tensors
         }
 
-    def write_calibrated(
-        self, schedule: Schedule, windows: mx.array, folder: Path, tuning: Tuning | None
-    ) -> None:
+    def write_calibrated(self, schedule: Schedule, windows: mx.array, folder: Path, tuned: bool) -> None:
         """Walk the model and write the modules that are still missing, one commit a block."""
-        missing = {f"{path}.weight" for path in self.grids if f"{path}.weight" not in self.writer}
-        if not missing:
+        if len(done := self._written()) == len(self.grids):
             return
-        weights = {name: array for name, array in self.source.weights().items() if name in missing}
-        if tuning:
-            sample = windows[:: -(-windows.size // GRADIENT_TOKENS)]
-            measure_sensitivities(self.source, schedule, sample, folder, True, self.progress)
-        finished, total = sum("experts" in step for step in self.writer.steps), len(schedule.blocks) + 1
-        self.progress("Calibrating", finished, total)
-        for step in calibrate(
-            self.source, schedule, self.grids, self._written(), windows, folder, finished, tuning
-        ):
+        resources = Resources(Budget.default(), folder)
+        batches = calibration_batches(self.source, windows, schedule.batch_tokens)
+        metrics = output_metrics(schedule, windows, resources, folder, self.progress) if tuned else None
+        for step in calibrate(schedule, batches, self.grids, done, resources, self.progress, metrics):
             modules: dict[str, Any] = {}
-            for path, solved in step.solved.items():
-                error = relative_error(read_weight(path, weights.pop(f"{path}.weight")), solved.packed)
-                ratio = solved.loss / solved.plain_loss if solved.plain_loss else 1.0
-                figures = {"output_error": _rounded(ratio), "gain": _rounded(solved.gain / solved.count)}
-                modules |= self._write(
-                    path, solved.packed, "tuned" if tuning else "calibrated", error, **figures
-                )
-            self.writer.commit(
-                {"modules": modules, "experts": step.experts, "starved": step.starved, "tuned": step.tuned}
-            )
-            finished += 1
-            self.progress("Calibrating", finished, total)
+            for path, found in step.rounded.items():
+                figures = {"output_error": _rounded(found.output_error), "gain": _rounded(found.gain)}
+                solver = "tuned" if tuned else "calibrated"
+                modules |= self._write(path, found.packed, solver, found.error, **figures)
+            counts = {"experts": step.experts, "starved": step.starved}
+            self.writer.commit({"modules": modules, **counts, "fallbacks": sorted(step.fallbacks)})

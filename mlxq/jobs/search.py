@@ -6,8 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mlxq.calibration.schedule import Schedule, schedule
-from mlxq.calibration.trials import candidates
 from mlxq.checkpoint.source import Source
 from mlxq.checkpoint.survey import survey
 from mlxq.checkpoint.workspace import check_writable, write_file
@@ -30,6 +28,7 @@ from mlxq.jobs.longrun import long_run
 from mlxq.jobs.lossless import settle
 from mlxq.jobs.target import Fit, Target, read_target
 from mlxq.layout import Layout
+from mlxq.measure.trials import candidates
 from mlxq.progress import Progress, notice, silent
 from mlxq.recipe import (
     Plan,
@@ -41,6 +40,8 @@ from mlxq.recipe import (
     read_recipe,
     saliency_report,
 )
+from mlxq.walk.language import subject_of
+from mlxq.walk.schedule import Schedule, schedule
 
 _NEIGHBOURS = (0.8, 0.9, 1.0, 1.1, 1.2)
 _SALIENCY_BITS = 4
@@ -86,11 +87,11 @@ class Searcher:
 
     @cached_property
     def _schedule(self) -> Schedule:
-        return schedule(self.source)
+        return schedule(subject_of(self.source))
 
     @cached_property
     def _choices(self) -> Choices:
-        return Choices(self.layout, self._pins, {} if self.split_gate_up else self._schedule.trace.leaders)
+        return Choices(self.layout, self._pins, {} if self.split_gate_up else self._schedule.leaders)
 
     @cached_property
     def _text(self) -> CalibrationText:

@@ -7,16 +7,20 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlxq.calibration.gradients import measure_sensitivities
-from mlxq.calibration.schedule import Schedule
-from mlxq.calibration.trials import measure_harms
 from mlxq.checkpoint.source import Source
 from mlxq.checkpoint.tensors import read_json
 from mlxq.checkpoint.workspace import workspace
+from mlxq.corpus.batches import calibration_batches, split_windows
 from mlxq.errors import MlxqError
 from mlxq.jobs.folder import versions
 from mlxq.jobs.inputs import CalibrationText
+from mlxq.measure.gradients import measure_sensitivities
+from mlxq.measure.trials import measure_harms
 from mlxq.progress import Progress, notice
+from mlxq.walk.blocks import Resources
+from mlxq.walk.budget import Budget
+from mlxq.walk.schedule import Schedule
+from mlxq.walk.subject import Batch
 
 PROBE_SHARE = 4
 """For this many calibration windows, one more is held out to weigh the errors on."""
@@ -53,10 +57,11 @@ def measure(
             windows = windows[:, : windows.shape[1] // 2 * 2].reshape(2, -1)
         held = max(1, len(windows) // (PROBE_SHARE + 1))
         fit, probe = windows[:-held], windows[-held:]
-        measure_sensitivities(source, walk, probe, space.root, False, progress)
-        found = measure_harms(
-            source, walk, fit if calibrated else fit[:1], probe, calibrated, space.root, progress
-        )
+        resources = Resources(Budget.default(), space.root)
+        measure_sensitivities(walk, probe, resources, space.root, False, progress)
+        batches = calibration_batches(source, fit if calibrated else fit[:1], walk.batch_tokens)
+        batches += [Batch(part, held_out=True) for part in split_windows(probe, walk.batch_tokens)]
+        found = measure_harms(walk, batches, calibrated, resources, space.root, progress)
         if broken := [path for path, harm in found.items() if not mx.isfinite(harm).all()]:
             space.clear()
             raise MlxqError(f"The sensitivity of {broken[0]} is not finite. Check the source for NaN values.")

@@ -1,17 +1,13 @@
 """The audit of a folder."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
 import mlx.core as mx
 
-from mlxq.calibration.walk import streamed_logits, trace
 from mlxq.checkpoint import vlm
 from mlxq.checkpoint.architecture import (
-    blocks_of,
     load_stock,
     load_tokenizer,
     model_builder,
@@ -23,7 +19,6 @@ from mlxq.checkpoint.config import is_entry, portability_findings
 from mlxq.checkpoint.proof import is_lossless
 from mlxq.checkpoint.report import RECIPE, REPORT, Report, read_report
 from mlxq.checkpoint.source import Source, sha256
-from mlxq.checkpoint.survey import is_expert_stack
 from mlxq.checkpoint.tensors import (
     INDEX,
     MTP_FILE,
@@ -36,7 +31,6 @@ from mlxq.checkpoint.tensors import (
     read_json,
 )
 from mlxq.device.inference import make_runnable
-from mlxq.device.kernels import batch_kernels
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
 from mlxq.jobs.inputs import PathLike
@@ -44,6 +38,11 @@ from mlxq.jobs.longrun import long_run
 from mlxq.packing import Packed, take_packed
 from mlxq.progress import Progress, notice, silent
 from mlxq.solvers.plain import is_finite, overflows, relative_error
+from mlxq.walk.blocks import Resources, Walk
+from mlxq.walk.budget import Budget
+from mlxq.walk.language import language_model
+from mlxq.walk.schedule import schedule
+from mlxq.walk.subject import Batch
 from mlxq.wording import command
 
 
@@ -156,21 +155,16 @@ def loading_findings(folder: Path, trust_remote_code: bool, progress: Progress) 
     """Reload through stock mlx-lm and run one token, a block at a time."""
     yield from changed_on_load(folder, trust_remote_code)
     model = make_runnable(load_stock(folder, trust_remote_code))
-    # MLX's CPU back end has no product for unquantized 16-bit experts.
-    unpacked = any(is_expert_stack(module) and "scales" not in module for module in model.modules())
-    blocks, done = len(blocks_of(model)), count(1)
     try:
-        (logits,) = streamed_logits(
-            model,
-            [mx.ones((1, 1), mx.int32)],
-            trace(model).calls,
-            lambda: progress("Checking", next(done), blocks),
-            batch_kernels if unpacked else nullcontext,
-        )
+        traced, token = schedule(language_model(folder.name, lambda: model)), Batch(mx.ones((1, 1), mx.int32))
+        with Walk(traced, [token], Resources(Budget.default()), stock=True) as walk:
+            for number, _ in enumerate(walk, 1):
+                progress("Checking", number, len(walk.stages))
+            (logits,) = walk.results()
         if not is_finite(logits):
             yield "a forward pass gives NaN or infinite logits"
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
-        yield f"a forward pass fails: {summary(error)}"
+    except (MlxqError, ValueError, TypeError, LookupError, AttributeError) as error:
+        yield f"a forward pass fails: {summary(error.__cause__ or error)}"
 
 
 def _tower_findings(folder: Path, trust_remote_code: bool) -> Iterator[str]:

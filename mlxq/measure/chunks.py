@@ -10,14 +10,15 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import cache as caches
 
-from mlxq.calibration.lockstep import Call, intercepted
-from mlxq.calibration.walk import arrays_in, block_sites, forward_passes, with_arrays
+from mlxq.walk.hooks import Call, arrays_in, intercepted, map_arrays
+from mlxq.walk.language import block_sites, forward
 
 _PROBE_TOKENS = 7
 
@@ -72,7 +73,7 @@ class Chunks:
 
     def forward(self, chunk: Chunk) -> mx.array:
         if chunk.start == 0 and chunk.last:
-            return forward_passes(self._model, [chunk.tokens])[0]()
+            return forward(self._model, chunk.tokens)
         empty = caches.make_prompt_cache(self._model)
         for place, cache in enumerate(empty):
             if cache is not None:
@@ -95,8 +96,8 @@ class Chunks:
         output = call.function(*map(self._fill, call.args), **named)
         if not (unread := self._unread.get(path)):
             return output
-        arrays = enumerate(arrays_in([output]))
-        return with_arrays(output, (mx.array(mx.nan) if i in unread else array for i, array in arrays))
+        places = count()
+        return map_arrays(lambda array: mx.array(mx.nan) if next(places) in unread else array, output)
 
     def handing_over(self) -> AbstractContextManager[None]:
         return intercepted(block_sites(self._model), self._run)

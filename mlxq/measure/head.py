@@ -11,10 +11,10 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
 
-from mlxq.calibration.lockstep import Call, Site, intercepted
-from mlxq.calibration.walk import block_sites, module_site
 from mlxq.checkpoint.architecture import blocks_of
 from mlxq.errors import MlxqError
+from mlxq.walk.hooks import Call, Site, intercepted, product_site
+from mlxq.walk.language import block_sites
 
 Forward = Callable[[nn.Module, mx.array], mx.array]
 """Runs a model on tokens [batch, length]."""
@@ -25,7 +25,7 @@ _PROBE_TOKENS = 7
 def _sites_outside_blocks(model: nn.Module) -> list[Site]:
     blocks = [f"{path}." for path in blocks_of(model)]
     return [
-        module_site(path, module)
+        product_site(path, module)
         for path, module in model.named_modules()
         if path
         and callable(module)
@@ -68,7 +68,7 @@ class Head:
 
         def handle(path: str, call: Call) -> Any:
             if path == self.site.path:
-                return call.copy(rows[None]).run()
+                return call.function(rows[None], *call.args[1:], **call.kwargs)
             if (key := (path, len(rows))) not in self._skipped:
                 self._skipped[key] = tree_map(_not_a_number, call.run())
             return self._skipped[key]

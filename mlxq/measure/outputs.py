@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
-from itertools import count, pairwise
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import mlx.core as mx
@@ -12,14 +11,17 @@ import mlx.nn as nn
 import numpy as np
 import psutil
 
-from mlxq.calibration import walk
-from mlxq.calibration.experts import indices_of
-from mlxq.calibration.lockstep import Call, Site, intercepted
-from mlxq.checkpoint.architecture import blocks_of
 from mlxq.device.inference import make_runnable
 from mlxq.measure.chunks import Chunk, Chunks
 from mlxq.measure.head import Head
 from mlxq.progress import notice
+from mlxq.walk.blocks import Resources, Walk
+from mlxq.walk.budget import Budget
+from mlxq.walk.hooks import Call, intercepted
+from mlxq.walk.language import forward, language_model
+from mlxq.walk.schedule import schedule
+from mlxq.walk.subject import Batch
+from mlxq.walk.weights import Weights
 
 Load = Callable[[], nn.Module]
 """Gives a new lazy model each time, since a pass uses its model up."""
@@ -33,13 +35,10 @@ _PIECE_BYTES = 32 << 20
 """Of logits, unless the head is so large that reading it for each piece would take longer than using it."""
 
 
-def _forward(model: nn.Module, tokens: mx.array) -> mx.array:
-    return walk.forward_passes(model, [tokens])[0]()
-
-
 @dataclass(frozen=True)
 class Outputs:
     head: Head
+    weights: Weights
     rows: mx.array
     """The hidden states [tokens, width] that reached the head."""
     piece: int
@@ -49,14 +48,16 @@ class Outputs:
     def logits(self) -> Iterator[mx.array]:
         """Those of `rows`, a piece at a time."""
         for start in range(0, len(self.rows), self.piece):
-            yield self.head.logits(self.rows[start : start + self.piece])
+            with self.weights.in_use():
+                logits = self.head.logits(self.rows[start : start + self.piece])
+            yield logits
 
 
 class Reader:
     """Runs models that have the shapes of `model`. All of them get the same batches and pieces."""
 
     def __init__(self, model: nn.Module, max_memory: int | None) -> None:
-        head = Head(model, _forward)
+        head = Head(model, forward)
         self._budget = max_memory or psutil.virtual_memory().total // 2
         self._width, self._in_chunks = head.width, Chunks(model).possible
         wanted = max(_PIECE_BYTES // (4 * head.words), head.width // 16)
@@ -101,28 +102,30 @@ class Reader:
         self, load: Load, sequences: Sequence[Sequence[int]], step: Step, kept: Sequence[int] | None = None
     ) -> Outputs:
         """The outputs at every token, with the routes; or only at the last `kept` tokens of each sequence."""
-        walk.widen(model := make_runnable(load()))
-        head, chunks, calls = Head(model, _forward), Chunks(model), walk.trace(model).calls
+        model = make_runnable(load())
+        head, chunks = Head(model, forward), Chunks(model)
         batches = list(self._chunks(sequences, padded=kept is not None))
         routes: dict[str, list[np.ndarray]] = defaultdict(list)
         reached: list[mx.array] = []
 
         def note(path: str, call: Call) -> Any:
-            if path == head.site.path:
-                reached.append(call.x)
-            else:
-                routes[path].append(np.array(indices_of(call)).astype(np.uint16))
+            reached.append(call.x)
             return call.run()
 
-        banks = [Site(*item) for item in walk.expert_banks(model).items() if kept is None]
-        done, blocks = count(1), len(blocks_of(model))
-        with intercepted([head.site, *banks], note), chunks.handing_over():
-            passes = [partial(chunks.forward, chunk) for chunk in batches]
-            walk.streamed(model, passes, calls, lambda: step(next(done) / blocks))
+        traced = schedule(language_model("This model", lambda: model))
+        in_chunks = replace(traced, subject=replace(traced.subject, forward=lambda _, c: chunks.forward(c)))
+        walk = Walk(in_chunks, list(map(Batch, batches)), Resources(Budget(self._budget)))
+        if kept is None:
+            walk.on_route = lambda _, path, chosen: routes[path].append(np.array(chosen).astype(np.uint16))
+        with chunks.handing_over(), walk, intercepted([head.site], note):
+            for number, _ in enumerate(walk):
+                step(number / len(walk.stages))
+            list(walk.results())
+        step(1)
         rows = []
         for chunk, hidden in zip(batches, reached, strict=True):
             for i, states in enumerate(hidden, chunk.batch):
                 end = len(sequences[i]) - chunk.start
                 rows.append(states[0 if kept is None else max(0, end - kept[i]) : end])
         mx.eval(together := mx.concatenate(rows))
-        return Outputs(head, together, self._piece, routes)
+        return Outputs(head, walk.weights, together, self._piece, routes)

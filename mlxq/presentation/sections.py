@@ -22,7 +22,7 @@ IMAGE = "mlxq-bits.png"
 _METHODS = {
     "rtn": "plain rounding",
     "calibrated": "calibrated rounding",
-    "tuned": "calibrated rounding, then tuning",
+    "tuned": "calibrated rounding, guided by gradients",
 }
 _TEXTS = {
     "bundled": "mlxq's bundled, model-written text",

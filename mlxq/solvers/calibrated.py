@@ -71,7 +71,7 @@ def _first_pass(
     target: mx.array, factored: Factored, grid: Grid, top: mx.array, dtype: mx.Dtype
 ) -> tuple[Group, mx.array]:
     """GPTQ, fitting each group's grid when its turn comes. Returns all groups, and the loss [E, 1, N]."""
-    groups, losses = [], []
+    groups, losses = list[Group](), list[mx.array]()
 
     def round_group(block: Factor, values: mx.array) -> mx.array:
         assert isinstance(block, Leaf)
@@ -93,7 +93,7 @@ def _round_columns(
 ) -> tuple[Group, mx.array]:
     """The first pass, then one that refines each group under the whole of `h`."""
     (codes, scales, biases), loss = _first_pass(target, factored, grid, top, dtype)
-    size, groups = grid.group_size, []
+    size, groups = grid.group_size, list[Group]()
     damping = factored.shift * mx.eye(size)
 
     def refine(h: mx.array, error: mx.array, pull: mx.array) -> mx.array:
@@ -117,8 +117,8 @@ def _round_columns(
 
 def _plain(weight: mx.array, grid: Grid, top: mx.array) -> Group:
     groups = mx.unflatten(weight, 1, (-1, grid.group_size))
-    ends = (end(groups, 2).astype(mx.float32) for end in (mx.min, mx.max))
-    scales, biases = as_stored(*range_grid(*ends, grid), grid, weight.dtype)
+    low, high = (end(groups, 2).astype(mx.float32) for end in (mx.min, mx.max))
+    scales, biases = as_stored(*range_grid(low, high, grid), grid, weight.dtype)
     codes = nearest((groups - biases[:, :, None]) / nonzero(scales)[:, :, None], top)
     return codes.astype(mx.uint8).flatten(1, 2), scales, biases
 
@@ -130,7 +130,9 @@ def _round(weight: mx.array, target: mx.array, h: mx.array, factored: Factored, 
     mx.eval(solved, plain := _plain(weight, grid, top))
     mx.eval(miss := target - _values(*plain))
     plain_loss = (miss * (h @ miss + factored.shift * miss)).sum(1)
-    better = (loss <= plain_loss) & finite_groups(solved[1].astype(dtype), solved[2].astype(dtype), grid).all(1)
+    better = (loss <= plain_loss) & finite_groups(solved[1].astype(dtype), solved[2].astype(dtype), grid).all(
+        1
+    )
     codes, scales, biases = (
         mx.contiguous(mx.where(better[:, None], a, b).swapaxes(1, 2))
         for a, b in zip(solved, plain, strict=True)
@@ -185,7 +187,9 @@ def solve(
         part = mx.contiguous(weight[:, rows].swapaxes(1, 2))
         target = part.astype(mx.float32)
         if drift is not None:
-            target = _repaired(part, drift @ target if drift.shape[2] == width else drift[..., rows], factored)
+            target = _repaired(
+                part, drift @ target if drift.shape[2] == width else drift[..., rows], factored
+            )
         mx.eval(target)
         if metric is None:
             parts.append(_round(part, target, h, factored, grid))

@@ -1,6 +1,6 @@
-"""Arrays kept on disk between blocks and between runs. A file is whole or absent."""
+"""Arrays kept on disk. A file is whole or absent."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import mlx.core as mx
@@ -12,14 +12,17 @@ def file_of(folder: Path, name: str) -> Path:
     return folder / f"{name}.safetensors"
 
 
-def save_named(file: Path, arrays: Mapping[str, mx.array]) -> None:
+def save_named(file: Path, arrays: Mapping[str, mx.array], durable: bool = True) -> None:
+    """A file that is not `durable` may be damaged by a power cut, so no later run may read it."""
+    mx.eval(list(arrays.values()))
     draft = file.with_name("draft.safetensors")
     try:
         mx.save_safetensors(str(draft), dict(arrays))
     except RuntimeError as error:  # MLX does not say why a write failed; by far the likeliest is no space
         draft.unlink(missing_ok=True)
         raise OSError(f"{file.name} could not be saved; is the disk full? ({error})") from error
-    sync(draft)
+    if durable:
+        sync(draft)
     draft.replace(file)
 
 
@@ -29,10 +32,11 @@ def load_named(file: Path) -> dict[str, mx.array]:
     return arrays
 
 
-def save_list(file: Path, arrays: Sequence[mx.array]) -> None:
-    save_named(file, {str(i): array for i, array in enumerate(arrays)})
+def park(array: mx.array, file: Path) -> None:
+    """Move an array's values to disk. It changes in place, since a model's own frames hold it too."""
+    save_named(file, {"": array}, durable=False)
+    array[:] = mx.zeros((), array.dtype)
 
 
-def load_list(file: Path) -> list[mx.array]:
-    arrays = load_named(file)
-    return [arrays[str(i)] for i in range(len(arrays))]
+def unpark(array: mx.array, file: Path) -> None:
+    array[:] = load_named(file)[""]

@@ -1,1 +1,0 @@
-"""Text to tokens, the block walk, and what it measures."""

@@ -1,0 +1,62 @@
+"""Windows of tokens as the batches of a walk, with very short ones that show how texts begin.
+
+Many models turn a text's first token into an attention sink, by a path that no other token takes. Ordinary
+windows hold too few first tokens to protect that path, and a model that loses it fails on the whole text.
+"""
+
+from typing import Any
+
+import mlx.core as mx
+
+from mlxq.checkpoint.architecture import load_tokenizer
+from mlxq.checkpoint.source import Source
+from mlxq.corpus.tokens import render
+from mlxq.errors import MlxqError
+from mlxq.progress import notice
+from mlxq.walk.subject import Batch
+
+LENGTH = 2
+"""Of an opening. On a single token, some architectures take the path that they use for decoding."""
+
+_SPACING = 32
+"""Calibration tokens for each opening."""
+
+_CHAT_SPACING = 16
+"""One opening in this many is that of a chat."""
+
+_FIRST_TOKEN_WEIGHT = 4.0
+
+_BATCH_TOKENS = 256
+"""Of openings. A recurrent layer holds a large state for each window, however short."""
+
+
+def split_windows(windows: mx.array, tokens: int) -> list[mx.array]:
+    step = max(1, tokens // windows.shape[1])
+    return [windows[start : start + step] for start in range(0, len(windows), step)]
+
+
+def openings_of(windows: mx.array, tokenizer: Any) -> mx.array:
+    """Openings [count, LENGTH]: tokens from all over the windows, each as the start of a text or a chat."""
+    tokens = windows.flatten()
+    starts = mx.arange(_SPACING // 2, len(tokens) - LENGTH, _SPACING)
+    openings = tokens[starts[:, None] + mx.arange(LENGTH)]
+    if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]:
+        openings[:, 0] = tokenizer.bos_token_id
+    try:
+        chat = render({"messages": [{"role": "user", "content": "Hello"}], "tools": None}, tokenizer)
+    except MlxqError:
+        notice("The chat template takes no plain conversation, so calibration leaves out how a chat begins.")
+        return openings
+    if len(ids := tokenizer.encode(chat, add_special_tokens=False)) >= LENGTH:
+        openings[::_CHAT_SPACING] = mx.array(ids[:LENGTH])
+    return openings
+
+
+def calibration_batches(source: Source, windows: mx.array, tokens: int) -> list[Batch]:
+    """The openings of `windows`, then the windows, about `tokens` at a time."""
+    openings = openings_of(windows, load_tokenizer(source.folder, source.trust_remote_code))
+    weights = mx.array([_FIRST_TOKEN_WEIGHT] + [1.0] * (LENGTH - 1))
+    return [
+        *(Batch(part, mx.tile(weights, len(part))) for part in split_windows(openings, _BATCH_TOKENS)),
+        *map(Batch, split_windows(windows, tokens)),
+    ]

@@ -1,0 +1,1 @@
+"""The ways to get codes that need a walk through the model."""

@@ -1,0 +1,165 @@
+"""The source and the model quantized so far go through each block side by side, and each module is
+rounded for the inputs that it will really get."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import mlx.core as mx
+
+from mlxq.errors import MlxqError
+from mlxq.grid import Grid
+from mlxq.measure.statistics import Inputs, inputs_of
+from mlxq.packing import Packed, take_packed
+from mlxq.progress import Progress
+from mlxq.solvers.calibrated import output_gain, restore_gain, solve
+from mlxq.solvers.plain import nonzero, relative_error
+from mlxq.walk.blocks import Resources, Walk
+from mlxq.walk.ranks import Ranks
+from mlxq.walk.schedule import Schedule
+from mlxq.walk.subject import Batch, Stop
+from mlxq.wording import argument
+
+FEW_TOKENS = 128
+"""An expert that sees fewer is rounded mostly on its prior."""
+
+Metrics = Mapping[str, mx.array]
+"""By module path: what an error in its outputs costs, [N, N]."""
+
+
+@dataclass(frozen=True)
+class Rounded:
+    packed: Packed
+    error: float
+    """Of the weights, relative to their size."""
+    output_error: float
+    """As a share of plain rounding's."""
+    gain: float
+
+
+@dataclass
+class Step:
+    """The modules of one stage of the walk."""
+
+    rounded: dict[str, Rounded] = field(default_factory=dict)
+    experts: int = 0
+    starved: int = 0
+    """Those of `experts` that saw fewer than `FEW_TOKENS`."""
+    fallbacks: set[str] = field(default_factory=set)
+
+
+def _joint(metrics: list[mx.array | None]) -> mx.array | None:
+    """The block-diagonal metric of stacked modules, each scaled so that their rows take turns."""
+    known = [metric / nonzero(mx.diagonal(metric).mean()) for metric in metrics if metric is not None]
+    if len(known) < len(metrics):
+        return None
+    ends = list(accumulate(map(len, known)))
+    return mx.concatenate(
+        [mx.pad(m, [(0, 0), (end - len(m), ends[-1] - end)]) for m, end in zip(known, ends, strict=True)]
+    )
+
+
+def solve_team(
+    weights: Mapping[str, mx.array], inputs: Inputs, grids: Mapping[str, Grid], metrics: Metrics, piece: int
+) -> dict[str, mx.array]:
+    """Solve weights [E, N, K] that share their inputs. Those on one grid go through the solver as one.
+
+    Returns, under each path, its packed arrays and `figures` [E, 4]: the loss, plain rounding's, the gain,
+    and whether that could not be restored.
+    """
+    alike, found = defaultdict(list), dict[str, mx.array]()
+    for path, weight in weights.items():
+        alike[grids[path], weight.dtype].append(path)
+    for (grid, _), paths in alike.items():
+        stacked, metric = (
+            mx.concatenate([weights[p] for p in paths], 1),
+            _joint(list(map(metrics.get, paths))),
+        )
+        solution = solve(stacked, inputs.h, inputs.drift, grid, metric, inputs.damping, piece)
+        for path, end in zip(paths, accumulate(weights[path].shape[1] for path in paths), strict=True):
+            own = solution.take(slice(end - weights[path].shape[1], end))
+            packed, unrestored = restore_gain(own.packed, output_gain(weights[path], own.packed, inputs.h))
+            figures = own.loss.sum(1), own.plain_loss.sum(1), output_gain(weights[path], packed, inputs.h)
+            arrays = packed.arrays() | {"figures": mx.stack([*figures, unrestored], 1)}
+            found |= {f"{path}.{name}": array for name, array in arrays.items()}
+        mx.eval(found)
+    return found
+
+
+def _solve(stop: Stop, grids: Mapping[str, Grid], metrics: Metrics, resources: Resources, step: Step) -> None:
+    """Each rank solves its share of a bank's experts, and the whole of a dense module."""
+    ranks, parts = Ranks() if stop.counts is None else resources.ranks, defaultdict(list)
+    for inputs in inputs_of(stop, ranks.share(range(stop.shape[0])), resources):
+        chunk = slice(inputs.experts[0], inputs.experts[-1] + 1)
+        weights = {path: weight[chunk] for path, weight in stop.weights.items()}
+        for name, array in solve_team(weights, inputs, grids, metrics, resources.budget.piece).items():
+            parts[name].append(array)
+        del inputs
+    found = ranks.gather({name: mx.concatenate(arrays) for name, arrays in parts.items()})
+    for path, weight in stop.weights.items():
+        packed = take_packed(found, path, grids[path])
+        if stop.counts is None:
+            packed, weight = packed.map(lambda array: array[0]), weight[0]
+        loss, plain, gain, unrestored = found[f"{path}.figures"].mean(0).tolist()
+        step.rounded[path] = Rounded(
+            packed, relative_error(weight, packed), loss / plain if plain else 1.0, gain
+        )
+        if unrestored:
+            step.fallbacks.add(f"The gain of {path} was not restored, since its scales would overflow.")
+    if stop.counts is not None and stop.unrouted is not None:
+        step.experts += len(stop.counts)
+        step.starved += sum(count < FEW_TOKENS for count in stop.counts)
+
+
+def _from_first_rank(
+    ranks: Ranks, done: Mapping[str, Packed], grids: Mapping[str, Grid]
+) -> dict[str, Packed]:
+    shared = {}
+    for path, grid in grids.items():
+        own = {f"{path}.{name}": array for name, array in done[path].arrays().items()} if path in done else {}
+        for array in own.values():
+            mx.eval(array)
+        shared[path] = take_packed(ranks.exchange(own)[0], path, grid)
+    return shared
+
+
+def calibrate(
+    schedule: Schedule,
+    batches: Sequence[Batch],
+    grids: Mapping[str, Grid],
+    done: dict[str, Packed],
+    resources: Resources,
+    progress: Progress,
+    metrics: Callable[[str], Metrics] | None = None,
+) -> Iterator[Step]:
+    """Round the modules of `grids` that are not `done`, with one step for each stage that has some.
+
+    The batches go through finished blocks again, which solves nothing. `done` may be lazy, and is emptied
+    on the way; only the first rank needs it. `metrics` gives those of a stage's modules.
+    """
+    flags = resources.ranks.exchange({"done": mx.array([path in done for path in grids])})[0]["done"].tolist()
+    known = {path: grid for (path, grid), flag in zip(grids.items(), flags, strict=True) if flag}
+
+    def earlier(block: str | None) -> dict[str, Packed]:
+        own = {path: grid for path, grid in known.items() if schedule.owners.get(path, "") == block}
+        return _from_first_rank(resources.ranks, {path: done.pop(path) for path in own if path in done}, own)
+
+    with Walk(schedule, batches, resources, grids.keys() - known.keys(), compare=True) as walk:
+        walk.weights.rounded |= earlier(None)
+        stages = max((i + 1 for i, stage in enumerate(walk.stages) if stage in walk.teams), default=0)
+        progress("Calibrating", 0, stages)
+        for number, stage in zip(range(1, stages + 1), walk, strict=False):
+            walk.weights.rounded |= earlier(stage)
+            step, guide = Step(), metrics(stage) if metrics and stage in walk.teams else {}
+            try:
+                for stop in walk.stops():
+                    _solve(stop, grids, guide, resources, step)
+                    walk.weights.rounded |= {path: step.rounded[path].packed for path in stop.weights}
+            except FloatingPointError as error:
+                remedy = f"Check the source, or use {argument('method', 'rtn')}."
+                raise MlxqError(f"{stage} cannot be calibrated: {error}. {remedy}") from None
+            step.fallbacks |= walk.fallbacks
+            if step.rounded:
+                yield step
+            progress("Calibrating", number, stages)

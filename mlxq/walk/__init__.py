@@ -1,0 +1,1 @@
+"""The one loop over a model's blocks, and the one over experts, within a memory budget."""

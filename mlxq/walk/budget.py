@@ -1,0 +1,81 @@
+"""The memory that a walk may use, and the sizes that follow from it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import mlx.core as mx
+import psutil
+
+from mlxq.device import on_cpu, stand_ins
+
+_BATCH_TOKENS = 2048
+_BATCH_VALUES = 1 << 24
+
+_CPU_WEIGHTS = 1 << 23
+"""Experts are solved no faster on a CPU in larger chunks."""
+
+
+def batch_tokens(width: int) -> int:
+    """The tokens of a batch at a model's widest layer. Batches shape the statistics, so no budget does."""
+    return max(1, min(_BATCH_TOKENS, _BATCH_VALUES // width))
+
+
+def expert_bytes(rows: int, width: int) -> int:
+    """The solver's memory for one expert of `rows` x `width`."""
+    return 4 * (5 * width * width + 10 * rows * width)
+
+
+@dataclass(frozen=True)
+class Budget:
+    limit: int
+    """In bytes."""
+
+    @staticmethod
+    def default() -> "Budget":
+        """Three quarters of what the device can give one process."""
+        device = {} if on_cpu() else mx.device_info()
+        whole = device.get("max_recommended_working_set_size") or device.get("total_memory")
+        return Budget(int(whole or psutil.virtual_memory().total) * 3 // 4)
+
+    @property
+    def states(self) -> int:
+        """For hidden states between blocks. The rest wait on disk."""
+        return self.limit // 5
+
+    @property
+    def held(self) -> int:
+        """For activations within a block, and again for decoded weights. The rest are computed again."""
+        return min(256 << 20, self.limit // 32)
+
+    @property
+    def work(self) -> int:
+        """For the solver, or for the outputs of a bank of experts."""
+        return self.limit // 3
+
+    @property
+    def cache(self) -> int:
+        """For the freed buffers that MLX keeps: fresh pages cost more than the arithmetic done on them."""
+        return min(256 << 20, self.limit // 16) if on_cpu() else self.limit // 8
+
+    @property
+    def piece(self) -> int:
+        """The most weights of one matrix that are solved, or held in float32, at once."""
+        return min(1 << (24 if on_cpu() else 27), self.work // 40)
+
+    def experts_at_once(self, rows: int, width: int) -> int:
+        most = self.work // expert_bytes(rows, width)
+        return max(1, min(most, _CPU_WEIGHTS // (rows * width)) if stand_ins() else most)
+
+    def chunks(self, experts: Sequence[int], rows: int, width: int) -> list[Sequence[int]]:
+        """`experts` in as few chunks as fit, of even size."""
+        count = -(-len(experts) // self.experts_at_once(rows, width))
+        return [experts[len(experts) * i // count : len(experts) * (i + 1) // count] for i in range(count)]
+
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        """Past the limit, MLX waits for the work that it has queued before it queues more."""
+        with ExitStack() as stack:
+            stack.callback(mx.set_cache_limit, mx.set_cache_limit(self.cache))
+            stack.callback(mx.set_memory_limit, mx.set_memory_limit(self.limit))
+            yield

@@ -1,0 +1,116 @@
+"""The loop over experts: a bank's own code, on the tokens that are routed to each."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlxq.walk.budget import batch_tokens
+from mlxq.walk.hooks import Call, Role, Run, Site, hidden, intercepted
+from mlxq.walk.subject import Rows
+from mlxq.walk.weights import rows_of
+
+_PIECE_BATCHES = 4
+"""An expert's rows need no attention, so more of them than a batch's fit at once."""
+
+
+def router_scores(caller: Call, bank: nn.Module, call: Call) -> mx.array:
+    """How much of each chosen expert's output reaches its caller's: [T, k].
+
+    The scores are local to the caller, but they are the derivative of its output by the bank's.
+    """
+
+    def with_output(y: mx.array) -> mx.array:
+        with intercepted([Site("", bank)], lambda *_: y):
+            return hidden(caller.copy().run()).sum()
+
+    slope = mx.grad(with_output)(mx.ones((*call.indices.shape, call.x.shape[-1])))
+    return rows_of(mx.abs(slope[..., :: max(1, slope.shape[-1] // 16)]).mean(-1))
+
+
+def row_weights(scores: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    """Weights [T, k] of mean 1: the weights of `tokens` [T], shared out by `scores`."""
+    weights = scores * (tokens[:, None] / (scores.sum(-1, keepdims=True) + 1e-30))
+    return weights / (weights.mean() + 1e-30)
+
+
+def chosen_experts(call: Call) -> mx.array:
+    return call.indices.reshape(-1, call.indices.shape[-1])
+
+
+def _pieces(
+    bank: nn.Module, routes: np.ndarray, experts: Sequence[int]
+) -> Iterator[tuple[np.ndarray, dict[int, slice]]]:
+    """The places in `routes` [T, k] that name `experts`, a bounded number at a time, and each expert's."""
+    widest = max(max(part.weight.shape[1:]) for part in bank.values() if "weight" in part)
+    size, order = _PIECE_BATCHES * batch_tokens(_PIECE_BATCHES * widest), np.argsort(routes, None, "stable")
+    bounds = np.searchsorted(routes.ravel()[order], np.arange(max(experts) + 2))
+    piece: dict[int, np.ndarray] = {}
+
+    def joined() -> tuple[np.ndarray, dict[int, slice]]:
+        ends = accumulate(map(len, piece.values()))
+        spans = {e: slice(end - len(own), end) for (e, own), end in zip(piece.items(), ends, strict=True)}
+        return np.concatenate(list(piece.values())), spans
+
+    for expert in experts:
+        places = order[bounds[expert] : bounds[expert + 1]]
+        for start in range(parts := -(-len(places) // size)):
+            own = places[start::parts]  # so that each part has its share of every kind of token
+            if expert in piece or len(own) + sum(map(len, piece.values())) > size:
+                yield joined()
+                piece.clear()
+            piece[expert] = own
+    if piece:
+        yield joined()
+
+
+def _run(bank: nn.Module, rows: mx.array, role: Role, spans: dict[int, slice]) -> Run:
+    """One index is too few for the bank to sort by. The run's `experts` say whose rows are which."""
+    return Run(partial(bank, rows, mx.zeros((1, 1), mx.uint32)), role, spans)
+
+
+def answer_bank(bank: nn.Module, runs: Sequence[Run]) -> None:
+    """Answer the runs of one role that wait at a bank, so that each expert's weights are decoded once."""
+    x = mx.concatenate([rows_of(run.call.x) for run in runs])
+    routes = np.asarray(mx.concatenate([chosen_experts(run.call) for run in runs]))
+    places, outputs = [], []
+    for own, spans in _pieces(bank, routes, range(routes.max() + 1)):
+        (run := _run(bank, x[mx.array(own // routes.shape[1])], runs[0].role, spans)).reach(())
+        places.append(own)
+        outputs.append(rows_of(run.result))
+        mx.async_eval(outputs[-1])
+    y, back, start = mx.concatenate(outputs), np.argsort(np.concatenate(places)), 0
+    for run in runs:
+        end = start + run.call.indices.size
+        run.call.output = y[mx.array(back[start:end])].reshape(*run.call.indices.shape, -1)
+        start = end
+
+
+@dataclass(frozen=True)
+class Routed:
+    """What a bank was given."""
+
+    inputs: dict[Role, mx.array]
+    """[T, D] of each role."""
+    routes: np.ndarray
+    """[T, k]: the experts of each token, as the last role chose them."""
+    weights: np.ndarray
+    """[T, k]"""
+
+    def rows(self, bank: nn.Module, stack: str, experts: Sequence[int]) -> Iterator[list[Rows]]:
+        """What reaches one of the bank's stacks. The source follows the quantized model's routes."""
+        for places, spans in _pieces(bank, self.routes, experts):
+            tokens, seen = mx.array(places // self.routes.shape[1]), []
+            for role, x in self.inputs.items():
+                (run := _run(bank, x[tokens], role, spans)).reach({stack})
+                seen.append(rows_of(run.call.x))
+                run.close()
+            weights = mx.array(self.weights.ravel()[places], mx.float32)
+            yield [
+                Rows(e, seen[-1][own], seen[0][own] if len(seen) > 1 else None, weights[own], tokens[own])
+                for e, own in spans.items()
+            ]
