@@ -157,7 +157,8 @@ def test_each_expert_gets_back_most_of_the_gain_that_rounding_took(grid):
 
 def test_a_gain_is_not_restored_past_the_range_of_float16():
     packed, _ = round_plain(mx.linspace(0, 60000, 64).astype(mx.float16)[None, None], Grid(2))
-    assert not overflows(restore_gain(packed, mx.array([0.6])))
+    kept, unrestored = restore_gain(packed, mx.array([0.6]))
+    assert not overflows(kept) and unrestored.tolist() == [True]
 
 
 def test_an_output_metric_moves_the_error_to_where_it_costs_less():

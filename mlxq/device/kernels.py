@@ -117,8 +117,9 @@ def batch_kernels() -> Iterator[None]:
             use_openblas()
         if stand_ins() and mx.sigmoid is not _sigmoid:
             # Compiled functions would hide `sigmoid`, and on the CPU they are no faster.
-            mx.disable_compile()
-            stack.callback(mx.enable_compile)
+            if "MLX_DISABLE_COMPILE" not in os.environ:
+                mx.disable_compile()
+                stack.callback(mx.enable_compile)
             stack.enter_context(patch.object(mx.fast, "scaled_dot_product_attention", _attention))
             kernels = {"sigmoid": _sigmoid, "gather_mm": _gather_mm, "gather_qmm": _gather_qmm}
             for name, function in (kernels | {"quantized_matmul": _quantized_matmul}).items():
