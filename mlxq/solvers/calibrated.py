@@ -3,7 +3,7 @@
 docs/method.md gives the method. Inside, a weight [E, N, K] is transposed to [E, K, N].
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -88,6 +88,18 @@ def _first_pass(
     return (take_rows(codes, columns), take_rows(scales, places), take_rows(biases, places)), losses[0]
 
 
+def _by_halves(
+    refine: Callable[..., mx.array], size: int, h: mx.array, error: mx.array, pull: mx.array
+) -> mx.array:
+    """Replace each group's `error` in turn by `refine(its block of h, its error, the others' pull on it)`."""
+    if h.shape[-1] == size:
+        return refine(h, error, pull)
+    a, b = slice(cut := middle(h.shape[-1], size)), slice(cut, None)
+    first = _by_halves(refine, size, h[:, a, a], error[:, a], mx.addmm(pull[:, a], h[:, a, b], error[:, b]))
+    second = _by_halves(refine, size, h[:, b, b], error[:, b], mx.addmm(pull[:, b], h[:, b, a], first))
+    return mx.concatenate([first, second], 1)
+
+
 def _round_columns(
     target: mx.array, h: mx.array, factored: Factored, grid: Grid, top: mx.array, dtype: mx.Dtype
 ) -> tuple[Group, mx.array]:
@@ -96,22 +108,17 @@ def _round_columns(
     size, groups = grid.group_size, list[Group]()
     damping = factored.shift * mx.eye(size)
 
-    def refine(h: mx.array, error: mx.array, pull: mx.array) -> mx.array:
+    def refine_group(h: mx.array, error: mx.array, pull: mx.array) -> mx.array:
         nonlocal loss
-        if h.shape[-1] == size:
-            g = len(groups)
-            old = codes[:, g * size : (g + 1) * size], scales[:, g : g + 1], biases[:, g : g + 1]
-            group, error, saving = refiner(grid, dtype)(old, error, pull, h + damping, top)
-            groups.append(group)
-            mx.async_eval(group, error, loss := loss - saving)
-            return error
-        a, b = slice(cut := middle(h.shape[-1], size)), slice(cut, None)
-        first = refine(h[:, a, a], error[:, a], mx.addmm(pull[:, a], h[:, a, b], error[:, b]))
-        second = refine(h[:, b, b], error[:, b], mx.addmm(pull[:, b], h[:, b, a], first))
-        return mx.concatenate([first, second], 1)
+        g = len(groups)
+        old = codes[:, g * size : (g + 1) * size], scales[:, g : g + 1], biases[:, g : g + 1]
+        group, error, saving = refiner(grid, dtype)(old, error, pull, h + damping, top)
+        groups.append(group)
+        mx.async_eval(group, error, loss := loss - saving)
+        return error
 
     mx.eval(error := target - _values(codes, scales, biases))
-    refine(h, error, mx.broadcast_to(mx.zeros(()), error.shape))
+    _by_halves(refine_group, size, h, error, mx.broadcast_to(mx.zeros(()), error.shape))
     return _joined(groups), loss[:, 0]
 
 
