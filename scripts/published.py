@@ -304,9 +304,11 @@ def _random_bytes(tensor: Tensor, seed: int) -> Iterator[bytes]:
         yield values.view(np.uint16)[1::2].tobytes()
 
 
-def write(name: str, folder: Path, layers: int | None = None, random: bool = False) -> list[Tensor]:
+def write(
+    name: str, folder: Path, layers: int | None = None, random: bool = False, **changes: int
+) -> list[Tensor]:
     """Write the model `name` of `MODELS` into a new folder, and return its tensors."""
-    list_tensors, config = MODELS[name][0], copy.deepcopy(MODELS[name][1])
+    list_tensors, config = MODELS[name][0], copy.deepcopy(MODELS[name][1]) | changes
     if layers:
         config.get("text_config", config)["num_hidden_layers"] = layers
     tensors = list(list_tensors(config))

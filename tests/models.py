@@ -124,9 +124,9 @@ def make_model(folder, architecture="llama", *, dtype=mx.bfloat16, edit=None, sh
     weights = {}
     for name, array in tree_flatten(model.parameters()):
         if array.ndim > 1:
-            array = mx.random.normal(array.shape) * array.shape[-1] ** -0.5
+            array = mx.random.normal(array.shape, stream=mx.cpu) * array.shape[-1] ** -0.5
         elif re.search(r"A_log|bias|sinks", name):
-            array = mx.random.normal(array.shape) * 0.1
+            array = mx.random.normal(array.shape, stream=mx.cpu) * 0.1
         weights[name] = array.astype(dtype)
     if edit:
         edit(weights)

@@ -31,7 +31,7 @@ def seeded():
 def test_pack_is_the_layout_that_mlx_reads(bits, rows, groups, seed):
     codes = mx.array(np.random.default_rng(seed).integers(0, 2**bits, (rows, 32 * groups), np.uint8))
     words, ones = pack(codes, bits), mx.ones((rows, groups))
-    assert mx.array_equal(mx.dequantize(words, ones, ones * 0, 32, bits), codes)
+    assert mx.array_equal(mx.dequantize(words, ones, ones * 0, 32, bits, stream=mx.cpu), codes)
     assert mx.array_equal(unpack(words, bits), codes)
 
 
@@ -39,7 +39,7 @@ def test_pack_is_the_layout_that_mlx_reads(bits, rows, groups, seed):
 @pytest.mark.parametrize("bits", AFFINE_BITS)
 def test_plain_rounding_has_the_grid_of_mx_quantize_and_no_more_error(bits, dtype):
     weight = mx.random.normal((3, 16, 128)).astype(dtype)
-    stock = Packed(Grid(bits), *mx.quantize(weight, 64, bits))
+    stock = Packed(Grid(bits), *mx.quantize(weight, 64, bits, stream=mx.cpu))
     ours, error = round_plain(weight, Grid(bits))
     assert mx.allclose(ours.scales, stock.scales, rtol=1e-2) and mx.array_equal(ours.biases, stock.biases)
     assert error == pytest.approx(relative_error(weight, ours), rel=1e-3)
@@ -90,7 +90,9 @@ def test_ternary_and_binary_weights_are_exact(values, bits, scales, dtype):
     signs[0, 0], signs[1, 0] = values[0], values[-1]
     weight = (signs * mx.random.uniform(0.01, 1, scales)).reshape(16, 256).astype(dtype)
     packed = fit_exact(weight, Grid(bits))
-    assert mx.array_equal(mx.dequantize(packed.weight, packed.scales, packed.biases, 64, bits), weight)
+    assert mx.array_equal(
+        mx.dequantize(packed.weight, packed.scales, packed.biases, 64, bits, stream=mx.cpu), weight
+    )
     assert not is_exact(weight + 0.5, packed)
 
 
