@@ -11,6 +11,7 @@ from models import ARCHITECTURES, make_model
 
 import mlxq
 from mlxq.checkpoint.source import Source
+from mlxq.device import kernels
 from mlxq.measure import outputs
 
 TEXT = "".join(f"Line {i} of a text that is long enough for three windows.\n" for i in range(28))
@@ -88,7 +89,7 @@ def test_kl_by_position_does_not_depend_on_the_memory_and_stays_in_the_card(tmp_
     ids = mx.array(mlx_lm.load(str(source))[1].encode(TEXT[:600])).reshape(2, 300)
     p, q = log_probabilities(source, ids), log_probabilities(out, ids)
     kl = (np.exp(p) * (p - q)).sum(-1)
-    for memory in (None, "1MB"):
+    for memory in (None, "3MB"):
         (result,) = mlxq.evaluate(
             out, source, text=text, windows=2, context=300, max_memory=memory, save=True
         )
@@ -108,6 +109,7 @@ def test_kl_by_position_does_not_depend_on_the_memory_and_stays_in_the_card(tmp_
         ({"plot": "plot.bmp"}, "format of the plot"),
         ({"limit": 5}, "`limit` is for tasks"),
         ({"max_memory": "lots"}, "lots"),
+        ({"max_memory": "1MB"}, r"512 tokens at once takes 3\.\d+ MB.*`max_memory`"),
     ],
 )
 def test_bad_arguments_stop_before_any_model_runs(tmp_path, monkeypatch, arguments, message):
@@ -116,3 +118,13 @@ def test_bad_arguments_stop_before_any_model_runs(tmp_path, monkeypatch, argumen
     source = make_model(tmp_path / "source")
     with pytest.raises(mlxq.MlxqError, match=message):
         mlxq.evaluate(source, source, progress=lambda *_: pytest.fail("A model ran."), **arguments)
+
+
+def test_the_cpu_s_kernels_give_the_same_figures_a_few_weights_at_a_time(tmp_path, monkeypatch):
+    source = make_model(tmp_path / "source", "qwen3_moe")
+    mlxq.quantize(source, "3bit", tmp_path / "out", method="rtn")
+    (expected,) = mlxq.evaluate(tmp_path / "out", source, windows=1, context=100)
+    monkeypatch.delenv("MLXQ_KERNELS")
+    monkeypatch.setattr(kernels, "_DECODED_WEIGHTS", 64 * 100)
+    (found,) = mlxq.evaluate(tmp_path / "out", source, windows=1, context=100)
+    assert found["kl"] == pytest.approx(expected["kl"], rel=1e-3)

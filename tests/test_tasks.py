@@ -109,6 +109,12 @@ def test_the_command_takes_examples_a_limit_and_a_task_file_as_windows_saves_it(
     assert ["mine", "acc", "2,", "chat", "3"] in [line.split()[:5] for line in result.stdout.splitlines()]
 
 
+def test_a_task_that_writes_needs_room_for_the_source(models, tmp_path):
+    task = write_task(tmp_path, "write", [{"q": "?"}], output_type="generate_until", doc_to_target="a")
+    with pytest.raises(mlxq.MlxqError, match="In write the model writes"):
+        mlxq.evaluate(models[1], models[0], tasks=task, max_memory="400kB")
+
+
 def test_a_faulty_task_stops_before_any_model_runs(models, tmp_path):
     task = write_task(tmp_path, "faulty", [{"question": "?"}], output_type="loglikelihood", doc_to_target="a")
     for tasks, message in ((task, "'q' is undefined"), (tmp_path / "none.yaml", "no such file")):

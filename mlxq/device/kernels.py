@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -78,24 +79,34 @@ def _gather_mm(
     return by_expert(x, rhs_indices, lambda e, rows: rows @ experts[e].squeeze(0).T)
 
 
+_DECODED_WEIGHTS = 1 << 26
+"""The most that are kept in float32, or decoded at once."""
+
 _decoded: dict[tuple[int, int | None], tuple[mx.array, mx.array]] = {}
 """Decoded weights, kept until the innermost `batch_kernels()` ends. Holding the words pins their id."""
 
 
 def _decode(packed: Packed, expert: int | None = None) -> mx.array:
     key = id(packed.weight), expert
-    if key not in _decoded:
-        _decoded[key] = (
-            packed.weight,
-            (packed if expert is None else packed.map(lambda a: a[expert])).decode(),
-        )
-    return _decoded[key][1]
+    if key in _decoded:
+        return _decoded[key][1]
+    values = (packed if expert is None else packed.map(lambda a: a[expert])).decode()
+    if values.size + sum(kept.size for _, kept in _decoded.values()) <= _DECODED_WEIGHTS:
+        _decoded[key] = packed.weight, values
+    return values
 
 
 def _quantized_matmul(
     x: mx.array, w: mx.array, scales: mx.array, biases: Any = None, transpose: bool = True, **grid: Any
 ) -> mx.array:
-    weight = _decode(Packed(Grid(**grid), w, scales, biases))
+    packed, step = Packed(Grid(**grid), w, scales, biases), max(1, _DECODED_WEIGHTS // x.shape[-1])
+    if transpose and w.ndim == 2 and len(w) > step:  # a large head
+        parts = []
+        for start in range(0, len(w), step):
+            parts.append(x @ packed.map(itemgetter(slice(start, start + step))).decode().T)
+            mx.eval(parts[-1])
+        return mx.concatenate(parts, -1).astype(x.dtype)
+    weight = _decode(packed)
     return (x @ (weight.swapaxes(-1, -2) if transpose else weight)).astype(x.dtype)
 
 

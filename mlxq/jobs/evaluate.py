@@ -22,7 +22,7 @@ from mlxq.errors import MlxqError
 from mlxq.jobs.inputs import Files, PathLike, as_list, parse_memory
 from mlxq.jobs.longrun import long_run
 from mlxq.measure.completion import complete
-from mlxq.measure.outputs import Load, Reader
+from mlxq.measure.outputs import Load, Reader, weight_bytes
 from mlxq.measure.scoring import Figures, divergences, log_likelihoods
 from mlxq.measure.tasks import Asking, Scores, Tasks, TaskScore
 from mlxq.presentation.card import EVALUATION, check_card, write_card
@@ -49,10 +49,6 @@ class Folder:
     """Of its weights."""
 
 
-def _nbytes(model: nn.Module) -> int:
-    return sum(array.nbytes for _, array in tree_flatten(model.parameters()))
-
-
 def open_folder(folder: Path, trust_remote_code: bool) -> Folder:
     """An MLX folder as mlx-lm loads it, or another format through mlxq's readers."""
     if not folder.is_dir():
@@ -60,7 +56,7 @@ def open_folder(folder: Path, trust_remote_code: bool) -> Folder:
     config = read_json(folder / "config.json")
     if not is_export(folder) and ("quantization" in config or "quantization_config" not in config):
         load = partial(load_stock, folder, trust_remote_code)
-        return Folder(load, _nbytes(load()))
+        return Folder(load, weight_bytes(load()))
     files = [path for path in folder.iterdir() if path.suffix in (".safetensors", ".quant", ".bin")]
     return Folder(Source(folder, None, trust_remote_code).load, sum(path.stat().st_size for path in files))
 
@@ -222,6 +218,12 @@ def evaluate(
         tokenizer = load_tokenizer(original.folder, trust_remote_code)
         length = max(context or 0, min(_TASK_TOKENS, context_length(original.config) or _TASK_TOKENS))
         chosen = Tasks(names, asking, tokenizer, length)
+        if chosen.written and weight_bytes(model) > reader.budget.limit:
+            raise MlxqError(
+                f"In {chosen.written[0]} the model writes, so all {size_text(weight_bytes(model))} of the "
+                f"source must be in memory, and the budget is {size_text(reader.budget.limit)}. "
+                f"Leave that task out, or give a larger {argument('max_memory')}."
+            )
 
     figures = divergences(reader, original.load, loads, tokens, context is not None, progress)
     if names:

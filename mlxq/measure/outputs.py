@@ -9,19 +9,22 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-import psutil
+from mlx.utils import tree_flatten
 
+from mlxq.checkpoint.architecture import blocks_of
 from mlxq.device.inference import make_runnable
+from mlxq.errors import MlxqError
 from mlxq.measure.chunks import Chunk, Chunks
 from mlxq.measure.head import Head
 from mlxq.progress import notice
 from mlxq.walk.blocks import Resources, Walk
 from mlxq.walk.budget import Budget
 from mlxq.walk.hooks import Call, intercepted
-from mlxq.walk.language import forward, language_model
+from mlxq.walk.language import language_model
 from mlxq.walk.schedule import schedule
 from mlxq.walk.subject import Batch
 from mlxq.walk.weights import Weights
+from mlxq.wording import argument, size_text
 
 Load = Callable[[], nn.Module]
 """Gives a new lazy model each time, since a pass uses its model up."""
@@ -33,6 +36,10 @@ _BATCH_TOKENS = 2048
 _LEAST_TOKENS = 64
 _PIECE_BYTES = 32 << 20
 """Of logits, unless the head is so large that reading it for each piece would take longer than using it."""
+
+
+def weight_bytes(module: nn.Module) -> int:
+    return sum(array.nbytes for _, array in tree_flatten(module.parameters()))
 
 
 @dataclass(frozen=True)
@@ -47,37 +54,55 @@ class Outputs:
 
     def logits(self) -> Iterator[mx.array]:
         """Those of `rows`, a piece at a time."""
-        for start in range(0, len(self.rows), self.piece):
-            with self.weights.in_use():
-                logits = self.head.logits(self.rows[start : start + self.piece])
-            yield logits
+        pieces = (self.rows[start : start + self.piece] for start in range(0, len(self.rows), self.piece))
+        with self.weights.in_use():
+            yield from self.head.logits(self.weights.model, pieces)
 
 
 class Reader:
     """Runs models that have the shapes of `model`. All of them get the same batches and pieces."""
 
     def __init__(self, model: nn.Module, max_memory: int | None) -> None:
-        head = Head(model, forward)
-        self._budget = max_memory or psutil.virtual_memory().total // 2
+        self.budget, head = Budget(max_memory) if max_memory else Budget.default(), Head(model)
+        blocks = list(map(weight_bytes, blocks_of(model).values()))
+        self._weights = max(blocks, default=0) + 2 * (weight_bytes(model) - sum(blocks))
+        """One block, and the embedding and head of the source and of one other model."""
+        self._room = self.budget.limit - self._weights
         self._width, self._in_chunks = head.width, Chunks(model).possible
         wanted = max(_PIECE_BYTES // (4 * head.words), head.width // 16)
-        self._piece = max(1, min(wanted, self._budget // (32 * 4 * head.words)))
+        self._piece = max(1, min(wanted, self._room // (32 * 4 * head.words)))
+
+    def _held(self, length: int) -> int:
+        """A sequence's bytes during a pass: its states in and out, both models' last ones, and masks."""
+        return length * (4 * 4 * self._width + length // 2)
+
+    def _working(self, length: int) -> int:
+        """A token's bytes within a block: its MLP's activations, and its attention scores."""
+        return 4 * (32 * self._width + 3 * max(4, self._width // 64) * length)
+
+    def check(self, length: int) -> None:
+        """Stop unless the budget holds a sequence of `length` tokens."""
+        tokens = min(_LEAST_TOKENS, length) if self._in_chunks else length
+        least = self._weights + self._held(length) + tokens * self._working(length)
+        if least > self.budget.limit:
+            raise MlxqError(
+                f"Scoring {length:,} tokens at once takes {size_text(1.01 * least)}, and the budget is "
+                f"{size_text(self.budget.limit)}. Give at least that as {argument('max_memory')}"
+                + (f", or a shorter {argument('context')}." if self._room > 0 else ".")
+            )
 
     def groups(self, sequences: Sequence[Sequence[int]]) -> list[slice]:
-        """As many sequences as one pass can take. Half of the budget is for their hidden states and masks."""
+        """As many sequences as one pass can take, in half of the room that the weights leave."""
         starts, used = [0], 0
-        for i, length in enumerate(map(len, sequences)):
-            size = length * (4 * 4 * self._width + length // 2)
-            if used and used + size > self._budget // 2:
+        for i, size in enumerate(self._held(len(sequence)) for sequence in sequences):
+            if used and used + size > self._room // 2:
                 starts, used = [*starts, i], 0
             used += size
         return [slice(*ends) for ends in pairwise([*starts, len(sequences)]) if sequences]
 
     def _batch_tokens(self, length: int) -> int:
-        """A quarter of the budget is for what a block holds: its MLP's activations, and attention scores."""
-        heads = max(4, self._width // 64)
-        fitting = self._budget // 4 // (4 * (32 * self._width + 3 * heads * length))
-        return min(_BATCH_TOKENS, max(_LEAST_TOKENS, fitting))
+        """Those that a block takes at once, in a quarter of the room."""
+        return min(_BATCH_TOKENS, max(_LEAST_TOKENS, self._room // 4 // self._working(length)))
 
     def _chunks(self, sequences: Sequence[Sequence[int]], padded: bool) -> Iterator[Chunk]:
         """Neighbouring sequences in batches. Padding follows a sequence, so none of its tokens sees it."""
@@ -103,21 +128,21 @@ class Reader:
     ) -> Outputs:
         """The outputs at every token, with the routes; or only at the last `kept` tokens of each sequence."""
         model = make_runnable(load())
-        head, chunks = Head(model, forward), Chunks(model)
+        head, chunks = Head(load()), Chunks(model)
         batches = list(self._chunks(sequences, padded=kept is not None))
         routes: dict[str, list[np.ndarray]] = defaultdict(list)
         reached: list[mx.array] = []
 
         def note(path: str, call: Call) -> Any:
-            reached.append(call.x)
+            reached.append(mx.array(call.x))  # the walk empties in place what it keeps on disk
             return call.run()
 
         traced = schedule(language_model("This model", lambda: model))
         in_chunks = replace(traced, subject=replace(traced.subject, forward=lambda _, c: chunks.forward(c)))
-        walk = Walk(in_chunks, list(map(Batch, batches)), Resources(Budget(self._budget)))
+        walk = Walk(in_chunks, list(map(Batch, batches)), Resources(self.budget))
         if kept is None:
             walk.on_route = lambda _, path, chosen: routes[path].append(np.array(chosen).astype(np.uint16))
-        with chunks.handing_over(), walk, intercepted([head.site], note):
+        with chunks.handing_over(), walk, intercepted([head.site(model)], note):
             for number, _ in enumerate(walk):
                 step(number / len(walk.stages))
             list(walk.results())

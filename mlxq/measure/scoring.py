@@ -125,6 +125,7 @@ def divergences(
     progress: Progress,
 ) -> dict[str, Figures]:
     """Each model's figures. The source runs once, and one other model's outputs are held beside its own."""
+    reader.check(max(map(len, windows)))
     tallies = {name: _Tally() for name in models}
     groups = reader.groups(windows)
     passes, done = len(groups) * (len(models) + 1), 0
@@ -139,7 +140,8 @@ def divergences(
         following = mx.array(np.concatenate([np.roll(window, -1) for window in some]))
         reference = read(source, some)
         for name, load in models.items():
-            tallies[name].add(reference, read(load, some), following)
+            with reader.budget.enforced():
+                tallies[name].add(reference, read(load, some), following)
         del reference
     return {name: _figures(name, t, list(map(len, windows)), by_position) for name, t in tallies.items()}
 
@@ -168,7 +170,7 @@ def log_likelihoods(
         ).T
         outputs = reader.read(load, some, _part(step, number, len(groups)), kept)
         start = 0
-        with batch_kernels():
+        with reader.budget.enforced(), batch_kernels():
             for logits in outputs.logits():
                 here = (start <= rows) & (rows < start + len(logits))
                 at = mx.array(rows[here] - start), mx.array(tokens[here])
