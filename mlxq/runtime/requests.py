@@ -97,7 +97,7 @@ def _check_kinds(body: dict[str, Any]) -> None:
             continue
         if type(value := body[name]) not in (int, kind) or not low <= value <= high:
             span = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
-            expected = f"{'an integer' if kind is int else 'a number'} {span}" if low < high else low
+            expected = f"{'an integer' if kind is int else 'a number'} {span}" if low < high else str(low)
             raise Refusal(f"{name} must be {expected}, not {_shown(value)}.")
         body[name] = kind(value)
 
