@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from mlxq.jobs.plan import plan
     from mlxq.jobs.publish import publish
     from mlxq.jobs.quantize import quantize
+    from mlxq.jobs.quantize_module import quantize_module
     from mlxq.jobs.recipes import recipes
     from mlxq.jobs.run import chat, generate, serve
     from mlxq.jobs.search import search
@@ -39,6 +40,7 @@ __all__ = [
     "plan",
     "publish",
     "quantize",
+    "quantize_module",
     "recipes",
     "search",
     "serve",

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -18,7 +19,7 @@ _ROLE_NAMES = (
     ("shared_experts", r"(^|\.)shared?_(experts?|mlp)\b"),
     ("experts", r"(^|\.)experts\.\d+\."),
     ("attention", r"attn|attention"),
-    ("mlp", r"mlp|ffn|feed_?forward|moe|fc\d_latent|(^|\.)(up|down|gate)_proj$"),
+    ("mlp", r"mlp|ffn|feed_?forward|moe|fc\d_latent|(^|\.)(up|down|gate)_proj$|^(fc|linear)\d$"),
     ("attention", r"mixer|mamba|conv|temporal"),
 )
 """Tried in order on a path within its block. `attention` covers whatever mixes tokens."""
@@ -78,37 +79,51 @@ def _failure(source: Source, grids: Mapping[str, Grid]) -> str | None:
     return None
 
 
-def _obstacles(source: Source, modules: Mapping[str, nn.Module]) -> dict[str, str]:
-    grids = {path: Grid(4, 32) for path, module in modules.items() if module.weight.shape[-1] % 32 == 0}
-    if not _failure(source, grids):
+def obstacles_of(model: nn.Module, failure: Callable[[Mapping[str, Grid]], str | None]) -> dict[str, str]:
+    """By path, why a module must stay as it is. `failure` tries the model with some modules quantized."""
+    modules = quantizable(model)
+    grids = {path: Grid(8, 32) for path, module in modules.items() if module.weight.shape[-1] % 32 == 0}
+    if not failure(grids):
         return {}
-    if reason := _failure(source, {}):
-        raise MlxqError(f"{source.location.name} does not run even unquantized: {reason}. Check config.json.")
     kinds: dict[str, dict[str, Grid]] = defaultdict(dict)
     for path, grid in grids.items():
         kinds[re.sub(r"\d+", "N", path)][path] = grid
-    return {path: reason for kind in kinds.values() if (reason := _failure(source, kind)) for path in kind}
+    return {path: reason for kind in kinds.values() if (reason := failure(kind)) for path in kind}
 
 
 def survey(source: Source) -> Layout:
     """Read the layout from headers and the architecture, with no weights."""
     model = source.load(shapes_only=True)
-    modules = quantizable(model)
-    for path, module in modules.items():
+    for path, module in quantizable(model).items():
         if not mx.issubdtype(module.weight.dtype, mx.floating):
             raise MlxqError(
                 f"{path} holds {module.weight.dtype}, though the config names no quantization "
                 "that mlxq reads. Give the model's 16-bit original."
             )
+    obstacles = obstacles_of(model, partial(_failure, source))
+    if obstacles and (reason := _failure(source, {})):
+        raise MlxqError(f"{source.location.name} does not run even unquantized: {reason}. Check config.json.")
+    vocabulary = (source.config.get("text_config") or source.config).get("vocab_size")
+    return source.parts.extend(layout_of(model, blocks_of(model), obstacles, source.stored_grids, vocabulary))
+
+
+def layout_of(
+    model: nn.Module,
+    blocks: Mapping[str, nn.Module],
+    obstacles: Mapping[str, str],
+    stored: Mapping[str, Grid],
+    stated: int | None = None,
+) -> Layout:
+    """The modules of any model, with their roles. `stated` is the size of its vocabulary, if known."""
+    modules = quantizable(model)
     roles = {
         f"{prefix}.{name}": role
-        for prefix, block in blocks_of(model).items()
+        for prefix, block in blocks.items()
         for name, role in _block_roles(block).items()
     }
     embeddings = [path for path, module in modules.items() if hasattr(module, "as_linear")]
-    stated = (source.config.get("text_config") or source.config).get("vocab_size") or 2**31
     rows = (modules[path].weight.shape[0] for path in embeddings)
-    vocabulary = min(rows, key=lambda count: abs(count - stated), default=0)
+    vocabulary = min(rows, key=lambda count: abs(count - (stated or 2**31)), default=0)
     heads = [
         path
         for path, module in modules.items()
@@ -118,7 +133,6 @@ def survey(source: Source) -> Layout:
     ]
     tied = None if heads else next((p for p in embeddings if modules[p].weight.shape[0] == vocabulary), None)
     roles |= {f"{path}.weight": "embedding" for path in embeddings} | {f"{p}.weight": "head" for p in heads}
-    obstacles, stored = _obstacles(source, modules), source.stored_grids
     infos = [
         ModuleInfo(
             path,
@@ -137,7 +151,7 @@ def survey(source: Source) -> Layout:
         for name, array in tree_flatten(model.parameters())
         if name not in taken
     ]
-    return source.parts.extend(Layout(tuple(infos), tuple(others)))
+    return Layout(tuple(infos), tuple(others))
 
 
 def dropped_notes(source: Source) -> list[str]:

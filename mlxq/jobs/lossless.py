@@ -1,6 +1,6 @@
 """The proof of every `lossless` rule, made before any slow work."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import mlx.core as mx
@@ -28,11 +28,11 @@ def read_weight(name: str, array: mx.array) -> mx.array:
     return array
 
 
-def _is_possible(source: Source, path: str, weight: mx.array, grid: Grid) -> bool:
-    stored: Packed | None = source.stored(path, grid)
-    return (stored is not None and is_lossless(source, path, weight, stored)) or fit_exact(
-        weight, grid
-    ) is not None
+def _is_possible(source: Source | None, path: str, weight: mx.array, grid: Grid) -> bool:
+    stored: Packed | None = source.stored(path, grid) if source else None
+    if source and stored is not None and is_lossless(source, path, weight, stored):
+        return True
+    return fit_exact(weight, grid) is not None
 
 
 def _grids(row: Row, any_bits: bool, any_group: bool) -> Iterator[Grid]:
@@ -47,7 +47,7 @@ def _grids(row: Row, any_bits: bool, any_group: bool) -> Iterator[Grid]:
             yield replace(row.grid, bits=bits, group_size=size)
 
 
-def _refusal(source: Source, row: Row, weight: mx.array) -> MlxqError:
+def _refusal(source: Source | None, row: Row, weight: mx.array) -> MlxqError:
     assert row.grid
     path = row.module.path
     free = replace(row, grid=Grid(row.grid.bits, 32)) if row.module.shape[-1] % 32 == 0 else row
@@ -63,11 +63,18 @@ def _refusal(source: Source, row: Row, weight: mx.array) -> MlxqError:
 
 def settle(source: Source, plan: Plan, progress: Progress) -> Plan:
     """Prove the lossless rows, and choose the bits and groups that they left open."""
+    return settle_weights(source.weights, plan, progress, source)
+
+
+def settle_weights(
+    read: Callable[[], dict[str, mx.array]], plan: Plan, progress: Progress, source: Source | None = None
+) -> Plan:
+    """`settle` for any weights. A `source` may hold codes of its own."""
     total = sum(row.module.size for row in plan.rows if row.lossless)
     if not total:
         return plan
     weights = {f"{row.module.path}.weight" for row in plan.rows if row.lossless}
-    arrays = {name: array for name, array in source.weights().items() if name in weights}
+    arrays = {name: array for name, array in read().items() if name in weights}
     rows, kept, done = [], [], 0
     for row in plan.rows:
         if row.lossless:
