@@ -11,6 +11,7 @@ from multimodal import FAMILIES, picture_inputs, save_smolvlm, save_with_transfo
 from PIL import Image
 
 import mlxq
+from mlxq.jobs import pictures
 
 torch = pytest.importorskip("torch")
 vlm = pytest.importorskip("mlx_vlm.utils")
@@ -39,31 +40,34 @@ def _float32(model):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_an_output_loads_in_both_libraries_and_sees_what_its_source_does(tmp_path, family):
+def test_an_output_loads_in_both_libraries_and_sees_what_its_source_does(tmp_path, monkeypatch, family):
     source, whole, out = tmp_path / "source", tmp_path / "whole", tmp_path / "out"
     truth, tensors = save_with_transformers(source, family), mx.load(str(source / "model.safetensors"))
     if family == "qwen3_5":  # mlx-lm takes an MTP head to mean that the norms are still to be shifted
         head = {"mtp.fc.weight": mx.ones((64, 128)), "mtp.norm.weight": mx.zeros(64)}
         mx.eval(tensors)
         mx.save_safetensors(str(source / "model.safetensors"), tensors | head, {"format": "pt"})
-    report = mlxq.quantize(source, {"*": 8}, whole, method="rtn")
+    inputs, tokens = picture_inputs(family), np.arange(10, 30)[None]
+    given = {name: mx.array(array) for name, array in inputs.items()}
+    monkeypatch.setattr(pictures, "_processor", lambda _: lambda image, question: given)
+    options = {"calibration": _picture(tmp_path / "a.png"), "calibration_tokens": 64}
+    report = mlxq.quantize(source, {"*": 8, "@mlp": 6}, whole, **options)
+    assert {m["solver"] for m in report["modules"].values() if m["role"] == "mlp"} == {"calibrated"}
     towers = [a for n, a in tensors.items() if re.search("vis|audio|multi_modal", n) and ".head." not in n]
     kept = [a for n, a in mx.load(str(whole / "towers.safetensors")).items() if "lm_head" not in n]
     assert _values(kept) == _values(towers) and ("mtp" in report["parts"]) == (family == "qwen3_5")
 
-    report = mlxq.quantize(whole, {"@vision": {"bits": 8, "group_size": 32}}, out, method="rtn")
-    assert any(module["role"] == "vision" for module in report["modules"].values())
+    report = mlxq.quantize(whole, {"@vision": {"bits": 6, "group_size": 32}}, out, **options)
+    assert {m["solver"] for m in report["modules"].values() if m["role"] == "vision"} == {"calibrated"}
     assert report["bytes"] == sum(
         a.nbytes for f in out.glob("*.safetensors") for a in mx.load(str(f)).values()
     )
 
-    inputs, tokens = picture_inputs(family), np.arange(10, 30)[None]
     with torch.no_grad():
         seeing = truth(**{name: torch.from_numpy(array) for name, array in inputs.items()}).logits
         reading = truth(torch.from_numpy(tokens)).logits
-    assert _error(_float32(load_text_model(out)[0])(mx.array(tokens)), reading) < 0.04
-    given = {name: mx.array(array) for name, array in inputs.items()}
-    assert _error(_float32(vlm.load_model(out))(mask=None, **given).logits, seeing) < 0.04
+    assert _error(_float32(load_text_model(out)[0])(mx.array(tokens)), reading) < 0.06
+    assert _error(_float32(vlm.load_model(out))(mask=None, **given).logits, seeing) < 0.06
 
 
 @pytest.fixture(scope="module")
@@ -131,3 +135,37 @@ def test_a_tower_that_mlx_vlm_does_not_know_is_kept_with_a_notice(tmp_path, noti
     assert mlxq.verify(out, source).findings == []
     with pytest.raises(mlxq.MlxqError, match="mlx-vlm"):
         mlxq.generate(out, "?", image=_picture(tmp_path / "a.png"))
+
+
+def _tower_and_logits(folder, images):
+    """Through stock mlx-vlm."""
+    model, processor = vlm.load(str(folder))
+    inputs = [
+        vlm.prepare_inputs(processor, [image], prompts="<|user|><image>Why?<|end|>") for image in images
+    ]
+    ids, pixels = (mx.concatenate([one[name] for one in inputs]) for name in ("input_ids", "pixel_values"))
+    return _float32(model).get_input_embeddings(ids, pixels).inputs_embeds[:, 3:19], model(ids, pixels).logits
+
+
+def test_images_calibrate_the_tower_and_the_language_model(smolvlm, tmp_path, notices):
+    source, photos = smolvlm[0], tmp_path / "photos"
+    photos.mkdir()
+    for seed in range(12):
+        _picture(photos / f"{seed}.PNG", seed)
+    unseen = [Image.open(_picture(tmp_path / f"{seed}.png", seed)) for seed in range(20, 24)]
+    recipe, errors, truth = {"*": 3, "@vision": 3}, {}, _tower_and_logits(source, unseen)
+    for name, given in (("text", ()), ("images", photos)):
+        report = mlxq.quantize(source, recipe, tmp_path / name, calibration=given, calibration_tokens=1024)
+        found = zip(_tower_and_logits(tmp_path / name, unseen), truth, strict=True)
+        errors[name] = np.array([mx.square(ours - right).sum().item() for ours, right in found])
+    assert (errors["images"] < 0.6 * errors["text"]).all()
+    assert "since calibration was given no images" in notices()
+    assert 4 < report["calibration"]["images"] < 12 and "of the 12 images" in notices()
+    assert {m["solver"] for m in report["modules"].values() if m["role"] == "vision"} == {"calibrated"}
+    assert "--calibration IMAGES" in (tmp_path / "images/README.md").read_text()
+    with pytest.raises(mlxq.MlxqError, match="calibrated on images"):
+        mlxq.quantize(source, tmp_path / "images/mlxq-recipe.json", tmp_path / "again")
+    with pytest.raises(mlxq.MlxqError, match="is a text-only model"):
+        mlxq.quantize(
+            make_model(tmp_path / "llama"), "4bit", tmp_path / "again", calibration=photos / "0.PNG"
+        )

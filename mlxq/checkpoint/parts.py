@@ -6,6 +6,7 @@ it never sees them; mlx-vlm finds the towers through the index, and MTP runtimes
 
 import inspect
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
@@ -13,6 +14,7 @@ from importlib.metadata import version
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_flatten
 
 from mlxq.checkpoint import vlm
 from mlxq.checkpoint.architecture import Config, summary
@@ -164,23 +166,40 @@ class Parts:
 
     @cached_property
     def _in_vlm(self) -> tuple[dict[str, nn.Module], dict[str, str]] | str:
-        """mlx-vlm's modules, and its name of each tower tensor that it takes as it is; or why it has none."""
+        """mlx-vlm's modules, and its one name of each tensor that it takes as it is; or why it has none."""
         if not vlm.installed():
             return f"mlx-vlm is not installed ({vlm.INSTALL})"
         if not vlm.knows(self._config):
             return f"mlx-vlm does not know the architecture {self._config.get('model_type')!r}"
-        tensors = self.towers(self._shapes)
+        tensors = {**self._text(), **self.towers(self._shapes)}
         try:
             whole = vlm.Architecture(self._config)
-            weights = whole.sanitize({**self._text(), **tensors})
+            weights = whole.sanitize(tensors)
             whole.model.load_weights(list(weights.items()))
         except Exception as error:
             return f"mlx-vlm cannot load this model ({summary(error, 160)})"
-        origins = lineage(tensors, weights).items()
-        names = {
-            origin.sources[0]: name for name, origin in origins if origin.sources and not origin.operations
+        taken = {
+            n: o.sources[0] for n, o in lineage(tensors, weights).items() if o.sources and not o.operations
         }
-        return dict(whole.model.named_modules()), names
+        uses = Counter(taken.values())
+        return dict(whole.model.named_modules()), {
+            ours: own for own, ours in taken.items() if uses[ours] == 1
+        }
+
+    @property
+    def vlm_paths(self) -> dict[str, str]:
+        """mlx-vlm's path of each module, of the text model too, whose weight it takes as it is."""
+        names = {} if isinstance(self._in_vlm, str) else self._in_vlm[1]
+        return {n.removesuffix(".weight"): own.removesuffix(".weight") for n, own in names.items()}
+
+    def in_vlm(self, text: nn.Module, shapes_only: bool) -> nn.Module:
+        """mlx-vlm's whole model, lazily, with the weights of the text model `text`."""
+        whole, towers = (
+            vlm.Architecture(self._config),
+            self.towers(self._shapes if shapes_only else self.weights()),
+        )
+        whole.model.load_weights(list(whole.sanitize(dict(tree_flatten(text.parameters())) | towers).items()))
+        return whole.model
 
     @property
     def unloadable(self) -> str | None:

@@ -179,3 +179,18 @@ def chat_text(
     first = next(message for message in shown if message["role"] == "user")
     first["content"] = [*[{"type": "image"}] * images, {"type": "text", "text": first["content"]}]
     return apply_chat_template(processor, model.config, shown, num_images=images, **options)
+
+
+def image_inputs(model: nn.Module, processor: Any, image: Any, question: str) -> dict[str, Any]:
+    """The model's inputs for a chat that opens with an image and a question, as generation makes them."""
+    from mlx_vlm import utils
+
+    text = chat_text(model, processor, [{"role": "user", "content": question}], 1, {})
+    inputs = utils.prepare_inputs(
+        processor,
+        [image],
+        prompts=text,
+        image_token_index=getattr(model.config, "image_token_index", None),
+        add_special_tokens=utils.should_add_special_tokens(model.config.model_type, processor),
+    )
+    return dict(inputs)

@@ -21,7 +21,7 @@ calibration = click.option(
     "--calibration",
     metavar="TEXT|self",
     multiple=True,
-    help="A file (text, JSONL, Parquet), folder or Hub data set to calibrate on, "
+    help="A file (text, JSONL, Parquet, image), folder or Hub data set to calibrate on, "
     "or `self` for text that the model writes. May be repeated.",
 )
 calibration_tokens = click.option(

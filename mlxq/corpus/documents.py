@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from mlxq.corpus import tables
@@ -59,21 +59,26 @@ def _file_documents(path: Path) -> Iterator[Document]:
         yield {"text": text}
 
 
-def _folder_documents(folder: Path) -> Iterator[Document]:
-    """A folder also holds pictures and settings, so only a file made for records has to be readable."""
+def visible_files(folder: Path) -> list[Path]:
+    """The files at any depth, by name, less what is hidden."""
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return [folder / name for name in names if not re.search(r"(^|/)(\.|__MACOSX/|__pycache__/)", name)]
+
+
+def _folder_documents(folder: Path, skip: Container[Path]) -> Iterator[Document]:
+    """A folder also holds pictures and settings, so only a file made for records has to be readable."""
     left_out = []
     try:
-        for name in names:
-            if re.search(r"(^|/)(\.|__MACOSX/|__pycache__/)", name):
+        for path in visible_files(folder):
+            if path in skip:
                 continue
-            if (path := folder / name).suffix.lower() in (*_JSON_LINES, *tables.SUFFIXES):
+            if path.suffix.lower() in (*_JSON_LINES, *tables.SUFFIXES):
                 yield from _file_documents(path)
                 continue
             try:
                 yield from list(_file_documents(path))
             except MlxqError as error:
-                left_out.append((name, error))
+                left_out.append((path.relative_to(folder).as_posix(), error))
     finally:
         if left_out:
             listed = ", ".join(name for name, _ in left_out[:5]) + ", ..." * (len(left_out) > 5)
@@ -90,16 +95,18 @@ def _is_hub_id(name: str | os.PathLike[str]) -> bool:
     )
 
 
-def read_documents(name: str | os.PathLike[str], *, held_out: bool = False) -> list[Document]:
+def read_documents(
+    name: str | os.PathLike[str], *, held_out: bool = False, skip: Container[Path] = ()
+) -> list[Document]:
     """A text file as one document; the records of a JSONL, JSON, Parquet or Arrow file; those of every file
     in a folder; or those of `owner/name[:subset[:split]]` on the Hub, by default its training split or,
-    with `held_out`, its test split.
+    with `held_out`, its test split. `skip` holds files of a folder that have another use.
     """
     path = Path(os.path.expanduser(name))
     if _is_hub_id(name):
         found = tables.hub_documents(str(name), ("test", "valid") if held_out else ("train",))
     else:
-        found = _folder_documents(path) if path.is_dir() else _file_documents(path)
+        found = _folder_documents(path, skip) if path.is_dir() else _file_documents(path)
     whole = path.is_file() and path.suffix.lower() not in tables.SUFFIXES  # it is in memory already
     documents, characters = [], 0
     for document in found:

@@ -6,8 +6,10 @@ from typing import Any
 
 from mlxq.checkpoint.source import Source
 from mlxq.corpus.tokens import WINDOW
+from mlxq.errors import MlxqError
 from mlxq.grid import Grid
 from mlxq.jobs.inputs import CalibrationText, Options, calibration_text
+from mlxq.jobs.pictures import Pictures
 from mlxq.jobs.rounding import Rounder
 from mlxq.methods.tuned import GRADIENT_TOKENS
 from mlxq.progress import Progress, notice
@@ -15,6 +17,7 @@ from mlxq.recipe import Plan, Recipe
 from mlxq.solvers.calibrated import MOST_BITS
 from mlxq.walk.language import subject_of
 from mlxq.walk.schedule import Schedule, schedule
+from mlxq.wording import argument
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Calibration:
     """The modules that `write` rounds."""
     excluded: dict[str, str]
     """The modules that would be calibrated if they could, and why they cannot."""
+    pictures: Pictures | None = None
 
     @property
     def header(self) -> dict[str, Any]:
@@ -36,13 +40,13 @@ class Calibration:
 
     def fingerprint(self) -> list[Any]:
         """Everything but `header` that decides the bytes which `write` gives."""
-        return self.text.fingerprint()
+        return self.text.fingerprint() + ([self.pictures.digest] if self.pictures else [])
 
     @property
     def disk(self) -> int:
         """The most bytes that `write` keeps in its folder."""
         width = max(min(module.shape) for module in self.plan.layout.modules if len(module.shape) == 2)
-        states = 8 * self.text.size * width
+        states = 8 * (self.text.size + (self.pictures.tokens if self.pictures else 0)) * width
         if self.tuned:  # every block's inputs, until the backward pass has used them
             states += 4 * min(self.text.size, GRADIENT_TOKENS) * width * len(self.schedule.blocks)
         return states
@@ -50,13 +54,23 @@ class Calibration:
     def write(self, rounder: Rounder, folder: Path, progress: Progress) -> dict[str, Any]:
         """Round `paths`, with saved states in `folder`. Returns the `$` keys that the work has settled."""
         windows = self.text.windows(self.source, folder, progress)
-        rounder.write_calibrated(self.schedule, windows, folder, self.tuned)
-        return {"$calibration": self.text.record(windows)}
+        rounder.write_calibrated(self.schedule, windows, folder, self.tuned, self.pictures)
+        images = {"images": len(self.pictures.inputs)} if self.pictures else {}
+        return {"$calibration": self.text.record(windows) | images}
 
 
 def _wanted(plan: Plan, source: Source) -> dict[str, Grid]:
     rounded = {row.module.path: row.grid for row in plan.rows if row.grid and not row.lossless}
     return {p: g for p, g in rounded.items() if g.bits <= MOST_BITS and source.stored(p, g) is None}
+
+
+def _pictures(source: Source, text: CalibrationText, recorded: dict[str, Any]) -> Pictures | None:
+    if not text.images and recorded.get("images") and not source.text_only:
+        raise MlxqError(
+            "This recipe was calibrated on images of its author's. "
+            f"Give some with {argument('calibration')}, or remove images from its $calibration."
+        )
+    return Pictures.read(source, text.images, text.size // 2) if text.images else None
 
 
 def prepare_calibration(
@@ -74,10 +88,16 @@ def prepare_calibration(
     text = calibration_text(source, options.calibration, options.calibration_tokens, recorded)
     walk = schedule(subject_of(source))
     excluded = {path: walk.excluded[path] for path in wanted if path in walk.excluded}
-    excluded |= {m.path: "no text runs it" for m in plan.layout.modules if m.is_part and m.path in wanted}
+    pictures = _pictures(source, text, recorded)
+    for module in plan.layout.modules:
+        if module.is_part and module.path in wanted and not (pictures and pictures.in_tower(module.path)):
+            unseen = module.role == "vision" and not pictures
+            excluded[module.path] = (
+                "calibration was given no images" if unseen else "calibration does not run it"
+            )
     excluded |= {
         path: f"{grid.mode} is a floating-point mode"
         for path, grid in wanted.items()
         if grid.mode != "affine"
     }
-    return Calibration(source, plan, walk, text, tuned, set(wanted) - set(excluded), excluded)
+    return Calibration(source, plan, walk, text, tuned, set(wanted) - set(excluded), excluded, pictures)

@@ -12,6 +12,7 @@ import mlx.core as mx
 from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.source import Source
 from mlxq.corpus import tokens
+from mlxq.corpus.images import split_images
 from mlxq.corpus.selfwritten import continue_windows
 from mlxq.errors import MlxqError
 from mlxq.grid import AFFINE_GROUPS
@@ -137,6 +138,8 @@ class CalibrationText:
     """Windows for the model to continue."""
     expected: str | None = None
     """The `sha256` that a recipe records of the tokens that it was calibrated on."""
+    images: Sequence[Path] = ()
+    """The image files that were given with the text."""
 
     @property
     def size(self) -> int:
@@ -182,14 +185,14 @@ def calibration_text(
 
     `extra` is the share of tokens to take beyond `count`.
     """
-    names = as_list(given)
+    names, images = split_images(as_list(given), folders="vision" in source.parts.roles.values())
     if not names and recorded.get("text") == "files":
         raise MlxqError(
             f"This recipe was calibrated on files of its author's. Give them with {argument('calibration')}, "
             "or remove $calibration from it to use the bundled text."
         )
     own = "self" in names or (not names and recorded.get("text") == "self")
-    files = [tokens.read_documents(name) for name in names if name != "self"]
+    files = [tokens.read_documents(name, skip=set(images)) for name in names if name != "self"]
     if count is None:
         count = recorded.get("tokens", CALIBRATION_TOKENS)
     count += int(count * extra)
@@ -206,7 +209,7 @@ def calibration_text(
         seeds = tokens.to_windows(bundled, tokenizer, min(count, tokens.BUNDLED_TOKENS), length)
         seeds = seeds[mx.arange(max(1, count // seeds.shape[1])) % len(seeds)]
     kind = "files" if files else "self" if own else "bundled"
-    text = CalibrationText(kind, windows, seeds, None if extra else recorded.get("sha256"))
+    text = CalibrationText(kind, windows, seeds, None if extra else recorded.get("sha256"), images)
     if windows is not None and seeds is None:
         text.compare(windows)
     return text

@@ -1,6 +1,6 @@
 """The weights of an output folder: each module to its solver, and each result to the shards."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,8 @@ from mlxq.corpus.batches import calibration_batches
 from mlxq.errors import SourceError
 from mlxq.grid import Grid
 from mlxq.jobs.lossless import read_weight
-from mlxq.methods.calibrated import calibrate
+from mlxq.jobs.pictures import Pictures
+from mlxq.methods.calibrated import Step, calibrate
 from mlxq.methods.tuned import output_metrics
 from mlxq.packing import Packed, take_packed
 from mlxq.progress import Progress
@@ -98,14 +99,27 @@ class Rounder:
             p: take_packed(tensors, p, grid) for p, grid in self.grids.items() if f"{p}.weight" in tensors
         }
 
-    def write_calibrated(self, schedule: Schedule, windows: mx.array, folder: Path, tuned: bool) -> None:
+    def write_calibrated(
+        self, schedule: Schedule, windows: mx.array, folder: Path, tuned: bool, pictures: Pictures | None
+    ) -> None:
         """Walk the model and write the modules that are still missing, one commit a block."""
-        if len(done := self._written()) == len(self.grids):
+        if len(self._written()) == len(self.grids):
             return
         resources = Resources(Budget.default(), folder)
         batches = calibration_batches(self.source, windows, schedule.batch_tokens)
         metrics = output_metrics(schedule, windows, resources, folder, self.progress) if tuned else None
-        for step in calibrate(schedule, batches, self.grids, done, resources, self.progress, metrics):
+        if pictures:
+            self._write_steps(
+                pictures.calibrate_tower(self.grids, self._written(), resources, self.progress), False
+            )
+        # With images, the walk on text alone is for what mlx-vlm arranges otherwise, such as a tied head.
+        for walk in [pictures.calibrate_language, calibrate] if pictures else [calibrate]:
+            self._write_steps(
+                walk(schedule, batches, self.grids, self._written(), resources, self.progress, metrics), tuned
+            )
+
+    def _write_steps(self, steps: Iterable[Step], tuned: bool) -> None:
+        for step in steps:
             modules: dict[str, Any] = {}
             for path, found in step.rounded.items():
                 figures = {"output_error": _rounded(found.output_error), "gain": _rounded(found.gain)}

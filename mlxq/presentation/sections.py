@@ -49,6 +49,7 @@ def _overview(report: Report, recipe: Json) -> Iterator[str]:
     method = _METHODS.get(report["method"]) or code(report["method"])
     if calibration:
         method += f", on {calibration['tokens']:,} tokens of {_TEXTS.get(calibration['text'], 'text')}"
+        method += f" and {calibration['images']:,} images" if calibration.get("images") else ""
     yield f"This is {origin}, quantized with mlxq into an ordinary {form} checkpoint."
     row = [_size(report["bytes"]), f"{report['bits_per_weight']:.3f}", f"{report['parameters']:,}", method]
     yield table(["Size", "Bits a weight", "Weights", "Method"], [row])
@@ -108,6 +109,8 @@ def _rebuilding(report: Report, repo: str | None, flags: str) -> Iterator[str]:
     if export := report.get("export"):
         command = f"{command.replace('quantize', 'export', 1)} --format {export['format']} -o rebuilt"
     command += " --text-only" if report.get("text_only") else ""
+    images = (report["calibration"] or {}).get("images")
+    command += " --calibration IMAGES" if images else ""
     fetch = [f"hf download {shlex.quote(repo)} {RECIPE} --local-dir ."] if repo else []
     versions = ", ".join(code(f"{name} {version}") for name, version in sorted(report["versions"].items()))
     yield "## Rebuild it"
@@ -115,6 +118,8 @@ def _rebuilding(report: Report, repo: str | None, flags: str) -> Iterator[str]:
     notes = [] if source["repo"] else [f"`SOURCE` is the folder {code(source['name'])}."]
     if own_text:
         notes.append("`FILE` is the calibration text, which is not included.")
+    if images:
+        notes.append("`IMAGES` is a folder of the calibration images, which are not included.")
     notes.append(f"It was made with {versions}; other versions or hardware may round differently.")
     yield " ".join([*notes, f"`mlxq verify` checks a copy against the checksums in `{REPORT}`."])
 

@@ -23,7 +23,7 @@ HEADER = (
     "$distillation",
     "$calibration",
 )
-_TABLES = {"$calibration": ("tokens", "text", "sha256"), "$distillation": ("tokens", "routers")}
+_TABLES = {"$calibration": ("tokens", "text", "sha256", "images"), "$distillation": ("tokens", "routers")}
 
 
 def read_native(data: Mapping[str, Any], name: str, source: str) -> Recipe:
@@ -78,10 +78,10 @@ def _header_value(key: str, value: object, what: str) -> Any:
     given = values.fields(value, what, _TABLES[key])
     if "routers" in given:
         given["routers"] = values.flag(given["routers"], f"{what}: routers")
-    if "tokens" in given:
-        given["tokens"] = values.integer(given["tokens"], f"{what}: tokens")
-        if given["tokens"] < 1:
-            raise MlxqError(f"{what}: tokens is {given['tokens']}. Give a positive number.")
+    for count in sorted(given.keys() & {"tokens", "images"}):
+        given[count] = values.integer(given[count], f"{what}: {count}")
+        if given[count] < 1:
+            raise MlxqError(f"{what}: {count} is {given[count]}. Give a positive number.")
     if "text" in given:
         given["text"] = values.choice(given["text"], ("bundled", "self", "files"), f"{what}: text")
     if "sha256" in given:

@@ -22,14 +22,18 @@ def shares_caches(model: nn.Module) -> bool:
     return len(make_prompt_cache(model)) < len(model.layers)
 
 
-def forward(model: nn.Module, tokens: mx.array) -> Any:
+def caches_for(model: nn.Module, tokens: mx.array) -> list[Any] | None:
     """A cache would grow with the layers, so only a model that needs one gets one."""
     if not shares_caches(model):
-        return model(tokens)
+        return None
     caches = make_prompt_cache(model)
     for cache in caches:
         cache.step = tokens.shape[1]  # by default it makes room for 256 tokens of every window
-    return model(tokens, cache=caches)
+    return caches
+
+
+def forward(model: nn.Module, tokens: mx.array) -> Any:
+    return model(tokens, cache=caches) if (caches := caches_for(model, tokens)) else model(tokens)
 
 
 def language_model(name: str, load: Callable[[], nn.Module], **more: Any) -> Subject:
