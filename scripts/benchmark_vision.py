@@ -77,9 +77,7 @@ class Sight:
     logprobs: mx.array
 
 
-def look(
-    folder: Path, pictures: list[Image.Image], source: list[Sight] | None, same_tower: bool
-) -> list[Sight]:
+def look(folder: Path, pictures: list[Any], source: list[Sight] | None, same_tower: bool) -> list[Sight]:
     model, processor = mlx_vlm.load(str(folder))
     dequantize_model(model).set_dtype(mx.float32)
     prompt: Any = mlx_vlm.apply_chat_template(processor, model.config, QUESTION, num_images=1)

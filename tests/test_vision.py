@@ -17,13 +17,6 @@ torch = pytest.importorskip("torch")
 vlm = pytest.importorskip("mlx_vlm.utils")
 
 
-@pytest.fixture(autouse=True)
-def without_a_compiler():
-    mx.disable_compile()
-    yield
-    mx.enable_compile()
-
-
 def _error(ours, truth):
     """The median over positions of the relative error of the logits."""
     ours, truth = np.array(ours)[0], truth[0].numpy()
@@ -51,8 +44,8 @@ def test_an_output_loads_in_both_libraries_and_sees_what_its_source_does(tmp_pat
     given = {name: mx.array(array) for name, array in inputs.items()}
     monkeypatch.setattr(pictures, "_processor", lambda _: lambda image, question: given)
     options = {"calibration": _picture(tmp_path / "a.png"), "calibration_tokens": 64}
-    report = mlxq.quantize(source, {"*": 8, "@mlp": 6}, whole, **options)
-    assert {m["solver"] for m in report["modules"].values() if m["role"] == "mlp"} == {"calibrated"}
+    report = mlxq.quantize(source, {"*": 8, "*.1.mlp.down_proj": 6}, whole, **options)
+    assert {m["solver"] for m in report["modules"].values() if m["bits"] == 6} == {"calibrated"}
     towers = [a for n, a in tensors.items() if re.search("vis|audio|multi_modal", n) and ".head." not in n]
     kept = [a for n, a in mx.load(str(whole / "towers.safetensors")).items() if "lm_head" not in n]
     assert _values(kept) == _values(towers) and ("mtp" in report["parts"]) == (family == "qwen3_5")

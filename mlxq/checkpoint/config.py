@@ -21,7 +21,7 @@ _MTP_BLOCK = "mtplx_mtp_quantization"
 def _block(modules: list[ModuleInfo], grids: Mapping[str, Grid]) -> Config:
     """The settings of most weights, and an entry for each quantized module."""
     weights: Counter[Grid] = Counter()
-    entries = {}
+    entries: Config = {}
     for module in modules:
         weights[grid := grids[module.path]] += module.size
         entries |= {path: grid.entry() for path in (module.path, module.alias) if path}

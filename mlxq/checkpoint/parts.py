@@ -95,7 +95,7 @@ def _is_read_directly(modules: Mapping[str, nn.Module], path: str) -> bool:
     """
     steps = path.split(".")
     return any(
-        f"self.{'.'.join(steps[depth:])}.weight" in _code(type(owner))
+        f"self.{'.'.join(steps[depth:])}.weight" in _code(owner.__class__)
         for depth in range(len(steps))
         if (owner := modules.get(".".join(steps[:depth]))) is not None
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -139,7 +139,7 @@ class TextModel(nn.Module):
 class TextArguments:
     """Stands where mlx-lm expects a `ModelArgs`: `TextModel` takes the config as it is."""
 
-    from_dict = staticmethod(dict)
+    from_dict: Any = staticmethod(dict)
 
 
 def _language_weights(whole: Architecture, tensors: Mapping[str, mx.array]) -> dict[str, mx.array]:
@@ -178,7 +178,7 @@ def chat_text(
     shown = [dict(message) for message in messages]
     first = next(message for message in shown if message["role"] == "user")
     first["content"] = [*[{"type": "image"}] * images, {"type": "text", "text": first["content"]}]
-    return apply_chat_template(processor, model.config, shown, num_images=images, **options)
+    return cast(str, apply_chat_template(processor, model.config, shown, num_images=images, **options))
 
 
 def image_inputs(model: nn.Module, processor: Any, image: Any, question: str) -> dict[str, Any]:

@@ -108,7 +108,7 @@ def read_documents(
     else:
         found = _folder_documents(path, skip) if path.is_dir() else _file_documents(path)
     whole = path.is_file() and path.suffix.lower() not in tables.SUFFIXES  # it is in memory already
-    documents, characters = [], 0
+    documents, characters = list[Document](), 0
     for document in found:
         if characters > _MOST_CHARACTERS and not whole:
             notice(f"Using the first {len(documents):,} records of {name}, which are text enough.")

@@ -21,7 +21,7 @@ def is_image(path: Path) -> bool:
 
 def split_images(names: Sequence[Name], folders: bool) -> tuple[list[Name], list[Path]]:
     """The names that may hold text, and the images in a seeded order. `folders` looks inside those too."""
-    texts, images = [], []
+    texts, images = list[Name](), list[Path]()
     for name in names:
         files = [path := Path(name).expanduser()]
         if path.is_dir():
