@@ -35,7 +35,8 @@ def test_round_trip(tmp_path, architecture):
     model, tokenizer = mlx_lm.load(str(calibrated))
     assert next(mlx_lm.stream_generate(model, tokenizer, "Hello", max_tokens=1)).generation_tokens == 1
     stored = sum(array.nbytes for _, array in tree_flatten(model.parameters()))
-    assert stored == report["bytes"] == mlxq.plan(source, "4bit").nbytes
+    tower = 8 * 64 * 2 * (architecture == "qwen2_vl")  # kept, and not loaded by mlx-lm
+    assert stored + tower == report["bytes"] == mlxq.plan(source, "4bit").nbytes
     assert {module["role"] for module in report["kept"].values()} <= {"router"}
     assert all(module["role"] not in ("router", None) for module in report["modules"].values())
     assert all(module.get("output_error", 0) <= 1 for module in report["modules"].values())
