@@ -29,7 +29,7 @@ import mlx.nn as nn
 import mlx_lm
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
-from reference_models import TOKENS, VARIANTS, model_types, save_reference
+from reference_models import TOKENS, VARIANTS, WINDOW, model_types, other_settings, save_reference
 
 import mlxq
 from mlxq.checkpoint.source import Source
@@ -72,7 +72,10 @@ def logits_of(model: nn.Module) -> np.ndarray:
 
 
 def logit_error(model: nn.Module, reference: np.ndarray) -> float:
-    errors = np.linalg.norm(logits_of(model) - reference, axis=-1) / np.linalg.norm(reference, axis=-1)
+    """Over the positions that `reference` has."""
+    errors = np.linalg.norm(logits_of(model)[: len(reference)] - reference, axis=-1) / np.linalg.norm(
+        reference, axis=-1
+    )
     return float(np.median(errors))
 
 
@@ -114,6 +117,9 @@ def check(step: str, source: Path, reference: np.ndarray) -> Outcome:
     if error <= TOLERANCE or (step in BITS and error <= TOLERANCE + 2 * rounding_error(source, BITS[step])):
         return Outcome("same", error=error)
     said = [text.removeprefix(DIFFERS) for r in records if (text := r.getMessage()).startswith(DIFFERS)]
+    if step == "float" and said and all("sliding_window" in text for text in said):
+        # That excuses nothing within the window.
+        said *= logit_error(Source(source).load(), reference[:WINDOW]) <= TOLERANCE
     return Outcome("differs", " ".join(said), error) if said else Outcome("FAILS", "with no notice", error)
 
 
@@ -135,6 +141,24 @@ def check_type(model_type: str, steps: list[str], variants: list[str], models: P
     return outcomes
 
 
+def check_settings(model_type: str) -> bool:
+    """Whether each setting, changed alone, is followed or else named."""
+    sound = True
+    for change in other_settings(model_type):
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                reference = save_reference(
+                    model_type, VARIANTS[0], folder := Path(scratch, "model"), **change
+                )
+            except Exception:  # transformers itself cannot build or run it
+                continue
+            if reference is not None and np.isfinite(reference).all():
+                outcome = check("float", folder, reference)
+                print(f"{model_type:22}{outcome.kind:9}{outcome.error:7.4f}", change, outcome.detail)
+                sound &= outcome.kind != "FAILS"
+    return sound
+
+
 def table(results: dict[str, dict[str, Outcome]]) -> str:
     columns = [*VARIANTS, "calibrated", "search"]
     rows = [["model type", *columns, "what mlxq says"], ["---"] * (len(columns) + 2)]
@@ -154,13 +178,18 @@ def main() -> int:
     parser.add_argument("--variants", nargs="+", choices=VARIANTS)
     parser.add_argument("--keep", type=Path, help="a folder for the saved models, which later runs use again")
     parser.add_argument("--table", type=Path, help="a page whose table to rewrite")
+    parser.add_argument("--settings", action="store_true", help="instead, change each setting in turn")
     options = parser.parse_args()
+    logging.getLogger("mlxq").propagate = False
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    types = options.types or (QUICK if options.quick else model_types())
+    if options.settings:
+        return int(bool([model_type for model_type in types if not check_settings(model_type)]))
     variants = options.variants or list(VARIANTS[:2] if options.quick else VARIANTS)
     with tempfile.TemporaryDirectory() as scratch:
         results = {
             model_type: check_type(model_type, options.steps, variants, options.keep or Path(scratch))
-            for model_type in options.types or (QUICK if options.quick else model_types())
+            for model_type in types
         }
     if options.table:
         options.table.write_text(options.table.read_text().split(TABLE_MARK)[0] + TABLE_MARK + table(results))

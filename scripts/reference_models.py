@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import pkgutil
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -111,6 +113,8 @@ TOWERS: dict[str, Config] = {
 }
 """Where a wrapper needs more than `SMALL_TOWER`."""
 
+_TRAINING = r"drop|init|loss|cache|^output_|jitter|kernels|^_|^is_|^tie_|^return|mambapy|fp32|^time_step_m"
+
 ALSO = ("gemma3n_text", "gemma4_unified_text", "ministral", "qwen3_5_moe_text", "qwen3_5_text", "youtu")
 """Types that mlx-lm has under another name."""
 
@@ -140,6 +144,10 @@ def small_config(model_type: str, variant: str, **changes: object) -> Any:
     default = CONFIG_MAPPING[model_type]()
     text = default.get_text_config()
     settings = _shrunk(text, SMALL) | copy.deepcopy(TRAITS.get(text.model_type, {}))
+    if not getattr(text, "sliding_window", None) and "sliding_attention" not in settings.get(
+        "layer_types", ()
+    ):
+        settings.pop("sliding_window", None)
     tied = getattr(default, "tie_word_embeddings", False) != (variant == "other head")
     settings["tie_word_embeddings"] = tied
     settings |= changes
@@ -159,6 +167,25 @@ def small_config(model_type: str, variant: str, **changes: object) -> Any:
     return type(default)(**towers | {"text_config": settings, "tie_word_embeddings": tied})
 
 
+def other_settings(model_type: str) -> Iterator[Config]:
+    """Changes of one setting each: every flag, factor, bound and activation but those of training."""
+    text = small_config(model_type, VARIANTS[0]).get_text_config()
+    for field in dataclasses.fields(text):
+        if re.search(_TRAINING, name := field.name) or name in SMALL:
+            continue
+        if isinstance(value := text.__dict__.get(name), bool):
+            yield {name: not value}
+        elif isinstance(value, float) or re.search("multiplier|scal(ar|e_|ing_f)|softcap|clip|limit$", name):
+            if value is None or isinstance(value, int | float):
+                yield {name: 0.1 if "eps" in name else value / 2 if value else 0.5}
+        elif isinstance(value, str) and "act" in name:
+            yield {name: "relu"}
+    if not getattr(text, "sliding_window", WINDOW):
+        yield {"sliding_window": WINDOW, "use_sliding_window": True}
+    if (rope := getattr(text, "rope_parameters", None)) and "rope_theta" in rope:
+        yield {"rope_parameters": rope | {"rope_theta": 100.0}}
+
+
 def save_reference(model_type: str, variant: str, folder: Path, **changes: object) -> np.ndarray | None:
     """Save a random float32 model in `folder`. Returns transformers' logits [tokens, vocabulary] for it.
 
@@ -168,6 +195,8 @@ def save_reference(model_type: str, variant: str, folder: Path, **changes: objec
         return np.load(saved)
     import torch
     import transformers
+
+    transformers.logging.disable_progress_bar()
 
     if not (config := small_config(model_type, variant, **changes)):
         return None

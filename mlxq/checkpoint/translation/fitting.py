@@ -123,8 +123,14 @@ class Translator:
         from_mlx = from_mlx or any(map(_MLX_NAMES.search, tensors))
         readings = [self._resolved, None][:: -1 if from_mlx else 1] if self._resolved else [None]
         failures: list[tuple[float, str]] = []
+        unbuilt: list[MlxqError] = []
         for resolved in readings:
             config, used = respell(self._config, self._fields, resolved)
+            try:
+                self.build(config)
+            except MlxqError as error:
+                unbuilt.append(error)
+                continue
             for candidate in self._candidates(config, used, resolved, tensors, same):
                 if not _shapes(model := self.build(candidate.config)):
                     raise MlxqError(
@@ -142,14 +148,18 @@ class Translator:
                     notes = [candidate.tie.note, *self._notes(resolved, used, config, model)]
                     return replace(candidate, notes=tuple(filter(None, notes)))
                 failures.append((len(misfits), "; ".join(misfits[:3]) + "; and more" * (len(misfits) > 3)))
+        if not failures:
+            raise unbuilt[0]
         if kinds := [k for k in self._stated.get("architectures") or () if "Classification" in str(k)]:
             raise MlxqError(
                 f"{self._folder} is a classifier ({kinds[0]}), and mlx-lm runs only models that write text. "
                 f"Use {command('export')}, which needs no architecture."
             )
+        cause = min(failures, key=lambda failure: failure[0])[1]
+        lacking = "; if they do, mlx-lm cannot run this variant" if cause.startswith("mlx-lm") else ""
         raise MlxqError(
-            f"The weights in {self._folder} do not fit its config.json: "
-            f"{min(failures, key=lambda failure: failure[0])[1]}. Check that both come from the same model."
+            f"The weights in {self._folder} do not fit its config.json: {cause}. "
+            f"Check that both come from the same model{lacking}."
         )
 
     def _candidates(
