@@ -13,6 +13,7 @@ from reference_models import TOKENS, save_reference
 
 import mlxq
 from mlxq.checkpoint.source import Source
+from mlxq.grid import Grid
 
 torch = pytest.importorskip("torch")
 
@@ -89,6 +90,15 @@ def test_nemotrons_latent_projections_belong_to_its_mlp(tmp_path):
         "mlp",
         "attention",
     ]
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v32", "gemma3n_text"])
+def test_search_prices_sparse_attention_and_per_layer_embeddings(tmp_path, kind):
+    save_reference(kind, "as saved", tmp_path / "m")
+    found = mlxq.search(tmp_path / "m", target_bits=12, method="rtn", calibration_tokens=128)
+    embeddings = [m.path for m in found.plan.layout.modules if m.role == "embedding"]
+    assert len(embeddings) == 1 + kind.startswith("gemma")
+    assert all(found.harms[path][Grid(2, 32)] > found.harms[path][Grid(8, 32)] > 0 for path in embeddings)
 
 
 def test_generate_reads_a_source_as_quantize_does(tmp_path):

@@ -212,6 +212,22 @@ def test_a_mac_is_kept_awake_until_the_job_ends(tmp_path, monkeypatch):
     assert not psutil.pid_exists(int(process))
 
 
+def test_weights_too_small_for_nvfp4_are_named(tmp_path, notices):
+    def run(deviation):
+        def shrink(weights):
+            weights["lm_head.weight"] *= 8 * deviation
+
+        source = make_model(tmp_path / str(deviation), edit=shrink)
+        return mlxq.quantize(
+            source, {"lm_head": {"mode": "nvfp4"}}, tmp_path / "out", method="rtn", force=True
+        )
+
+    assert not run(0.02)["notes"]
+    assert "too small" in run(0.0038)["notes"][0] and "lm_head" in notices()
+    with pytest.raises(mlxq.MlxqError, match=r"lm_head would be lost.*underflow"):
+        run(0.001)
+
+
 def test_a_tensor_of_two_gibibytes_has_its_bytes():
     rows = mx.zeros((266_240, 4096), mx.bfloat16)
     assert raw_bytes(rows).nbytes == 266_240 * 4096 * 2

@@ -61,6 +61,13 @@ def test_bits_go_where_they_matter(tmp_path, notices):
     ]
 
 
+def test_a_quantized_sources_own_grid_is_a_candidate(tmp_path):
+    mlxq.quantize(make_model(tmp_path / "model"), "mxfp4", tmp_path / "packed", method="rtn")
+    size = mlxq.plan(tmp_path / "packed").nbytes
+    found = mlxq.search(tmp_path / "packed", target_size=size, method="rtn", calibration_tokens=256)
+    assert found.predicted_kl == 0 and all(row.grid == row.module.stored for row in found.plan.rows)
+
+
 def test_a_target_that_is_too_small_names_the_smallest_that_works(tmp_path):
     source = make_model(tmp_path / "source")
     with pytest.raises(mlxq.MlxqError, match="smallest size") as error:

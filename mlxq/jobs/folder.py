@@ -22,6 +22,9 @@ from mlxq.progress import notice
 from mlxq.recipe import Plan, dump_recipe, name_paths, resolved_recipe
 from mlxq.version import __version__
 
+_UNDERFLOW_ERROR = 0.05
+"""Five times the relative squared error of 4 bits."""
+
 DROPPED = "mlx-lm's sanitize() makes nothing of it"
 
 
@@ -70,6 +73,12 @@ def _closing_notes(
     if twice:
         notes.append(
             f"Already quantized and now rounded again, so the errors add up: {name_paths(twice, among)}."
+        )
+    plain = (r for r in plan.rows if r.grid and r.grid.bits >= 4 and solved[r.module.path]["solver"] == "rtn")
+    if coarse := [row.module.path for row in plain if solved[row.module.path]["error"] > _UNDERFLOW_ERROR]:
+        notes.append(
+            "Rounded far worse than their bits allow, as happens to weights too small for their grid's "
+            f"scales: {name_paths(coarse, among)}. Give them another mode, or 16 bits."
         )
     if starved := sum(step.get("starved", 0) for step in steps):
         experts = sum(step.get("experts", 0) for step in steps)

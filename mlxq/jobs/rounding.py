@@ -28,6 +28,9 @@ from mlxq.walk.blocks import Resources
 from mlxq.walk.budget import Budget
 from mlxq.walk.schedule import Schedule
 
+_RUINED = 0.2
+"""Twenty times the relative squared error that nvfp4 has within the range of its scales."""
+
 
 def output_entries(source: Source, grids: Mapping[str, Grid]) -> dict[str, Entry]:
     """The tensors of the model that `nn.quantize` makes."""
@@ -77,6 +80,11 @@ class Rounder:
                     self._write(path, plain, "rtn", 0.0)
             return None
         packed, error = round_plain(weight, grid)
+        if grid.mode == "nvfp4" and error > _RUINED:
+            raise SourceError(
+                f"{path} would be lost ({error:.0%} squared error): its weights are too small or too large "
+                "for nvfp4's 8-bit scales, which underflow to zero. Give it mxfp4 or 4 bits in the recipe."
+            )
         return self._write(path, packed, "rtn", error)
 
     def write_data_free(self, later: set[str]) -> None:
