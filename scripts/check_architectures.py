@@ -9,6 +9,7 @@ Needs the extra `reference`. Exits with 1 if anything crashes, or differs with n
 """
 
 import argparse
+import json
 import logging
 import os
 import sys
@@ -17,7 +18,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
@@ -159,6 +160,20 @@ def check_settings(model_type: str) -> bool:
     return sound
 
 
+def read_results(path: Path | None) -> dict[str, dict[str, Outcome]]:
+    """A type's last line counts."""
+    lines = path.read_text().splitlines() if path and path.exists() else []
+    return {
+        model_type: {column: Outcome(**outcome) for column, outcome in outcomes.items()}
+        for model_type, outcomes in map(json.loads, lines)
+    }
+
+
+def add_result(path: Path, model_type: str, outcomes: dict[str, Outcome]) -> None:
+    with path.open("a") as file:
+        print(json.dumps([model_type, {column: asdict(o) for column, o in outcomes.items()}]), file=file)
+
+
 def table(results: dict[str, dict[str, Outcome]]) -> str:
     columns = [*VARIANTS, "calibrated", "search"]
     rows = [["model type", *columns, "what mlxq says"], ["---"] * (len(columns) + 2)]
@@ -178,6 +193,7 @@ def main() -> int:
     parser.add_argument("--variants", nargs="+", choices=VARIANTS)
     parser.add_argument("--keep", type=Path, help="a folder for the saved models, which later runs use again")
     parser.add_argument("--table", type=Path, help="a page whose table to rewrite")
+    parser.add_argument("--results", type=Path, help="a file to add each type's result to, and to go on from")
     parser.add_argument("--settings", action="store_true", help="instead, change each setting in turn")
     options = parser.parse_args()
     logging.getLogger("mlxq").propagate = False
@@ -186,11 +202,18 @@ def main() -> int:
     if options.settings:
         return int(bool([model_type for model_type in types if not check_settings(model_type)]))
     variants = options.variants or list(VARIANTS[:2] if options.quick else VARIANTS)
-    with tempfile.TemporaryDirectory() as scratch:
-        results = {
-            model_type: check_type(model_type, options.steps, variants, options.keep or Path(scratch))
-            for model_type in types
-        }
+    earlier = {} if options.types else read_results(options.results)
+    results = {}
+    for model_type in types:
+        if model_type in earlier:
+            results[model_type] = earlier[model_type]
+            continue
+        with tempfile.TemporaryDirectory() as scratch:
+            results[model_type] = check_type(
+                model_type, options.steps, variants, options.keep or Path(scratch)
+            )
+        if options.results:
+            add_result(options.results, model_type, results[model_type])
     if options.table:
         options.table.write_text(options.table.read_text().split(TABLE_MARK)[0] + TABLE_MARK + table(results))
     right = sum(VARIANTS[0] in found and found[VARIANTS[0]].kind == "same" for found in results.values())
