@@ -28,10 +28,11 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
           cache: pip
-      - run: pip install -e ".[dev]"
+      - run: pip install -e ".[dev,reference]"
       - name: Show the device
         run: python -c "import mlx.core as mx; print(mx.default_device(), mx.device_info())"
       - name: Lint and check types
         if: runner.os == 'Linux'
         run: ruff check && ruff format --check && mypy
       - run: pytest -n 2
+      - run: python scripts/check_architectures.py --quick
