@@ -37,7 +37,7 @@ def test_round_trip(tmp_path, architecture):
     stored = sum(array.nbytes for _, array in tree_flatten(model.parameters()))
     tower = 8 * 64 * 2 * (architecture == "qwen2_vl")  # kept, and not loaded by mlx-lm
     assert stored + tower == report["bytes"] == mlxq.plan(source, "4bit").nbytes
-    assert {module["role"] for module in report["kept"].values()} <= {"router"}
+    assert {module["role"] for module in report["kept"].values()} <= {"router", "vision"}
     assert all(module["role"] not in ("router", None) for module in report["modules"].values())
     assert all(module.get("output_error", 0) <= 1 for module in report["modules"].values())
     before, after = mlxq.evaluate([plain, calibrated], source, windows=1)
