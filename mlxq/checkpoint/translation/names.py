@@ -25,7 +25,7 @@ _BLOCK = re.compile(r"(.*?)\b(layers|h|blocks)\.(\d+)\.")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.(weight|bias)$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embeddings?|word_embeddings|wte|embed_in)\.weight$")
 EXPERT = re.compile(
-    r"(.*\.experts)\.(?:(\d+)\.)?(gate_up|gate|up|down)_proj(?:s\.(\d+))?(?:[._](weight|bias))?"
+    r"((?:.*\.)?experts)\.(?:(\d+)\.)?(gate_up|gate|up|down)_proj(?:s\.(\d+))?(?:[._](weight|bias))?"
 )
 
 _SYNONYMS = {
