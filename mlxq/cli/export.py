@@ -16,20 +16,29 @@ _FINDINGS_SHOWN = 20
 @options.model()
 @click.option(
     "--format",
-    type=click.Choice(["tq4_1s", "tq3_1s", "int8"], case_sensitive=False),
+    type=click.Choice(["gptq", "auto-round", "tq4_1s", "tq3_1s", "int8"], case_sensitive=False),
     required=True,
-    help="5, 4 or 8 bits a weight.",
+    help="The first two follow a recipe. The others have 5, 4 and 8 bits a weight.",
 )
 @click.option("-o", "--output", metavar="DIR", required=True, help="The folder to write.")
+@options.recipe
+@options.bits
+@options.group_size
+@click.option("--symmetric", is_flag=True, help="Put every zero point in the middle, as vLLM needs.")
+@options.measuring
 @click.option(
-    "--keep", metavar="PATTERN", multiple=True, help="Do not round these tensors, as in '*.gate.weight'."
+    "--keep",
+    metavar="PATTERN",
+    multiple=True,
+    help="In a TQ or int8 export, do not round these tensors, as in '*.gate.weight'.",
 )
 @click.option("--force", is_flag=True, help="Replace a model that is already in DIR.")
-@options.revision
+@options.source
 def export_command(model: str | None, output: str, **settings: Any) -> None:
-    """Write MODEL in a manifest format.
+    """Write MODEL, a folder or a Hub id, in another tool's format.
 
-    MODEL is a folder, a Hub id or one safetensors file, of any architecture.
+    gptq and auto-round are for transformers and vLLM. They are calibrated as `quantize` is, and after an
+    interruption the same command goes on. The others take any architecture, or one safetensors file.
     """
     if model is None:
         raise click.UsageError("Name the model to export: a folder, a Hub id or a safetensors file.")

@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from mlxq.checkpoint.proof import is_lossless
 from mlxq.checkpoint.source import Source
+from mlxq.checkpoint.writers.integers import BITS
 from mlxq.errors import MlxqError, SourceError
 from mlxq.grid import AFFINE_BITS, AFFINE_GROUPS, Grid
 from mlxq.packing import Packed
@@ -42,7 +43,8 @@ def _grids(row: Row, any_bits: bool, any_group: bool) -> Iterator[Grid]:
         yield row.grid
         return
     groups = [size for size in reversed(AFFINE_GROUPS) if row.module.shape[-1] % size == 0]
-    for bits in AFFINE_BITS if any_bits else [row.grid.bits]:
+    widths = BITS if row.grid.integer_zero else AFFINE_BITS
+    for bits in widths if any_bits else [row.grid.bits]:
         for size in groups if any_group else [row.grid.group_size]:
             yield replace(row.grid, bits=bits, group_size=size)
 
@@ -50,7 +52,8 @@ def _grids(row: Row, any_bits: bool, any_group: bool) -> Iterator[Grid]:
 def _refusal(source: Source | None, row: Row, weight: mx.array) -> MlxqError:
     assert row.grid
     path = row.module.path
-    free = replace(row, grid=Grid(row.grid.bits, 32)) if row.module.shape[-1] % 32 == 0 else row
+    plain = Grid(row.grid.bits, 32, integer_zero=row.grid.integer_zero)
+    free = replace(row, grid=plain) if row.module.shape[-1] % 32 == 0 else row
     best = next((grid for grid in _grids(free, True, True) if _is_possible(source, path, weight, grid)), None)
     asked = f"{row.grid.bits} bits" if row.open_group else str(row.grid)
     remedy = (

@@ -36,7 +36,9 @@ def output_entries(source: Source, grids: Mapping[str, Grid]) -> dict[str, Entry
     """The tensors of the model that `nn.quantize` makes."""
     model = source.load(shapes_only=True)
     quantize_modules(model, grids)
-    return {name: entry_of(array) for name, array in tree_flatten(model.parameters())}
+    entries = {name: entry_of(array) for name, array in tree_flatten(model.parameters())}
+    exact = [f"{p}.{part}" for p, grid in grids.items() if grid.integer_zero for part in ("scales", "biases")]
+    return entries | {name: Entry("F32", entries[name].shape) for name in exact}
 
 
 def _rounded(value: float) -> float:

@@ -17,6 +17,7 @@ from mlxq.checkpoint.architecture import (
 )
 from mlxq.checkpoint.config import is_entry, portability_findings
 from mlxq.checkpoint.proof import is_lossless
+from mlxq.checkpoint.readback import container_findings, is_container, read_back
 from mlxq.checkpoint.report import RECIPE, REPORT, Report, read_report
 from mlxq.checkpoint.source import Source, sha256
 from mlxq.checkpoint.tensors import (
@@ -121,14 +122,23 @@ def _copies(tensors: Mapping[str, mx.array]) -> list[str]:
     return [name for name, stem in stems.items() if f"{stem}.weight" not in tensors and "lm_head" in stem]
 
 
-def _value_findings(folder: Path) -> Iterator[str]:
-    tensors = _tensors(folder)
+def _stored(
+    folder: Path, trust_remote_code: bool, text_only: bool = False
+) -> tuple[dict[str, mx.array], dict[str, Grid]]:
+    """The lazy tensors under MLX's names, and the grids by path."""
+    if is_container(folder):
+        return read_back(Source(folder, None, trust_remote_code, text_only))
+    return (tensors := _tensors(folder)), _grids(folder, tensors)
+
+
+def _value_findings(folder: Path, trust_remote_code: bool) -> Iterator[str]:
+    tensors, grids = _stored(folder, trust_remote_code)
     for name in _copies(tensors):
         leaf = name.rpartition(".")[2]
         originals = (array for other, array in tensors.items() if other.endswith(f".embed_tokens.{leaf}"))
         if not any(mx.array_equal(tensors[name], original) for original in originals):
             yield f"{name} has no weight, and is no copy of the embedding's {leaf}"
-    for path, grid in _grids(folder, tensors).items():
+    for path, grid in grids.items():
         packed = take_packed(tensors, path, grid)
         mx.eval(packed.scales, packed.biases)
         if overflows(packed):
@@ -152,9 +162,12 @@ def changed_on_load(folder: Path, trust_remote_code: bool) -> Iterator[str]:
 
 
 def loading_findings(folder: Path, trust_remote_code: bool, progress: Progress) -> Iterator[str]:
-    """Reload through stock mlx-lm and run one token, a block at a time."""
-    yield from changed_on_load(folder, trust_remote_code)
-    model = make_runnable(load_stock(folder, trust_remote_code))
+    """Reload through stock mlx-lm, or mlxq's reader of GPTQ and AutoRound, and run one token."""
+    if is_container(folder):
+        model = make_runnable(Source(folder, None, trust_remote_code).load())
+    else:
+        yield from changed_on_load(folder, trust_remote_code)
+        model = make_runnable(load_stock(folder, trust_remote_code))
     try:
         traced, token = schedule(language_model(folder.name, lambda: model)), Batch(mx.ones((1, 1), mx.int32))
         with Walk(traced, [token], Resources(Budget.default()), stock=True) as walk:
@@ -199,10 +212,11 @@ def _claim_finding(source: Source, path: str, weight: mx.array, packed: Packed, 
 def _source_findings(
     folder: Path, source: Source, report: Report | None, progress: Progress
 ) -> Iterator[str]:
-    grids, weights = _grids(folder, tensors := _tensors(folder)), source.weights()
+    (tensors, grids), weights = _stored(folder, source.trust_remote_code, source.text_only), source.weights()
     for name in _copies(tensors):
         del tensors[name]
-    for name in sorted(set(source.dropped) ^ set(report["dropped"])) if report else ():
+    dropped = source.contents.ignored if is_container(folder) else source.dropped
+    for name in sorted(set(dropped) ^ set(report["dropped"])) if report else ():
         yield f"the source and {REPORT} disagree on whether {name} was dropped"
     total = len(weights)
     for done, name in enumerate(list(weights), 1):
@@ -261,9 +275,15 @@ def verify(
     else:
         notice(f"{folder} has no {REPORT}, so there are no checksums or lossless claims to check.")
     # Each of these reads what the one before has shown to be readable.
-    if not (check("index", _index_findings(folder)) and check("config", _config_findings(folder, report))):
+    foreign = is_container(folder)
+    config = (
+        container_findings(folder, report, trust_remote_code) if foreign else _config_findings(folder, report)
+    )
+    # Other tools write no index for a single shard.
+    indexed = not foreign or report or (folder / INDEX).exists()
+    if not ((not indexed or check("index", _index_findings(folder))) and check("config", config)):
         return result
-    check("finite values", _value_findings(folder))
+    check("finite values", _value_findings(folder, trust_remote_code))
     check("tokenizer", _tokenizer_findings(folder, trust_remote_code))
     check("reload and forward pass", loading_findings(folder, trust_remote_code, progress))
     if (folder / TOWERS_FILE).exists():

@@ -67,23 +67,28 @@ def _candidates(
 ) -> tuple[mx.array, mx.array]:
     """Scales and biases [C, M, 1] to try on the groups w [M, G]."""
     low, high = w.min(-1, keepdims=True), w.max(-1, keepdims=True)
+    if grid.integer_zero:
+        low, high, dtype = mx.minimum(low, 0), mx.maximum(high, 0), mx.float16
     counts = mx.array(steps, mx.float32)[:, None, None, None]
     if grid.symmetric:
         origin = mx.zeros((2, *low.shape))
         scale = mx.stack([mx.maximum(-low, high), mx.minimum(low, -high)]) / counts
     else:
-        origin = mx.stack([low, high] if wide else [low])
+        origin = mx.stack([low, high] if wide and not grid.integer_zero else [low])
         scale = (low + high - 2 * origin) / counts
     scale = scale.astype(dtype)
     if wide:
         integer = mx.int16 if dtype.size == 2 else mx.int32
         nudges = mx.array(_NUDGES, integer).reshape(-1, 1, 1, 1, 1)
         scale = (mx.contiguous(scale).view(integer) + nudges).view(dtype)
-    bias = (
-        scale * -(2 ** (grid.bits - 1))
-        if grid.symmetric
-        else mx.broadcast_to(origin.astype(dtype), scale.shape)
-    )
+    if grid.integer_zero:
+        scale = scale.astype(mx.float32)
+    if grid.symmetric:
+        bias = scale * -(2 ** (grid.bits - 1))
+    elif grid.integer_zero:
+        bias = scale * -mx.clip(mx.round(-origin / nonzero(scale)), 0, grid.top)
+    else:
+        bias = mx.broadcast_to(origin.astype(dtype), scale.shape)
     return scale.reshape(-1, len(w), 1), bias.reshape(-1, len(w), 1)
 
 
@@ -97,7 +102,7 @@ def _attempt(
 
     def decode(shift: float) -> tuple[mx.array, mx.array]:
         codes = mx.clip(position + (0.5 + shift), 0, grid.top).astype(mx.uint8)
-        once, twice = (values == groups for values in _dequantized(codes, scale, bias))
+        once, twice = (values.astype(groups.dtype) == groups for values in _dequantized(codes, scale, bias))
         return codes, once & twice if proven else once | twice
 
     codes, right = decode(0)

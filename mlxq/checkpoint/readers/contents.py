@@ -244,12 +244,17 @@ class Contents:
         a, b = (self.encoded[n].decode(stored) if n in self.encoded else stored[n] for n in names)
         return bool(mx.array_equal(a.astype(dtype), b.astype(dtype), equal_nan=True))
 
-    def packed(self, names: Iterable[str]) -> list[Packed] | None:
-        """The lazy codes of these weights, or None if the downloaded files show that one has no grid."""
+    def packed(self, names: Iterable[str], dtype: mx.Dtype | None = None) -> list[Packed] | None:
+        """The lazy codes of these weights, or None if the downloaded files show that one has no grid.
+
+        Scales and biases are in `dtype`, or else in the weight's own.
+        """
         self._fetch()
         weights = {name: self.encoded[name] for name in names}
         stored = self._stored(part for weight in weights.values() for part in weight.parts)
         found = [
-            w.packed(stored, DTYPES[self.entries[name].dtype]) for name, w in weights.items() if w.packed
+            w.packed(stored, dtype or DTYPES[self.entries[name].dtype])
+            for name, w in weights.items()
+            if w.packed
         ]
         return found if len(found) == len(weights) else None

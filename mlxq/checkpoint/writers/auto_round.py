@@ -1,0 +1,24 @@
+"""An AutoRound checkpoint's settings, as AutoRound's loader for transformers and vLLM read them."""
+
+from typing import Any
+
+from mlxq.checkpoint.writers.integers import Layers, block_list, fields
+
+NAME = "AutoRound"
+SETTINGS_FILE = "quantization_config.json"
+G_IDX = False
+
+_AS_IS = {"bits": 16, "data_type": "float"}
+
+
+def settings(layers: Layers) -> dict[str, Any]:
+    exceptions = layers.single_exceptions() | dict(layers.expert_exceptions())
+    return {
+        "quant_method": "auto-round",
+        # vLLM reads only the first, and AutoRound's own kernels take that one only when it is symmetric.
+        "packing_format": "auto_round:auto_gptq" if layers.symmetric else "auto_round",
+        **fields(layers.default),
+        "data_type": "int",
+        "block_name_to_quantize": ",".join(sorted(set(filter(None, map(block_list, layers.grids))))),
+        "extra_config": {key: fields(grid) if grid else _AS_IS for key, grid in exceptions.items()},
+    }
