@@ -8,6 +8,7 @@ import click
 import mlxq
 from mlxq.cli import options
 from mlxq.cli.terminal import progress_bars, size_text, table
+from mlxq.runtime.settings import launch_rank
 
 _FINDINGS_SHOWN = 20
 
@@ -44,6 +45,8 @@ def export_command(model: str | None, output: str, **settings: Any) -> None:
         raise click.UsageError("Name the model to export: a folder, a Hub id or a safetensors file.")
     with progress_bars() as progress:
         folder = mlxq.export(model, output, progress=progress, **settings)
+    if launch_rank():  # rank 0 speaks for all
+        return
     facts = mlxq.inspect(folder)
     click.echo(
         f"Wrote {folder}: {facts['tensors']:,} tensors in {size_text(facts['bytes'])}, "

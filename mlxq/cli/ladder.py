@@ -49,7 +49,7 @@ def ladder_command(**given: Any) -> None:
 
     try:
         with progress_bars() as progress:
-            _show(mlxq.ladder(progress=progress, **given))
+            _show(mlxq.ladder(progress=progress, **given) or ())  # under mlx.launch, only rank 0 has rungs
     except LadderError as error:
         _show(error.rungs)
         raise

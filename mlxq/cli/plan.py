@@ -82,6 +82,7 @@ def plan_command(as_json: bool, **given: Any) -> None:
         show_map(plan)
         if plan.fit:
             click.echo(plan.fit)
+        click.echo(f"Making it on this machine takes {plan.estimate}.")
 
 
 @click.command("recipes")

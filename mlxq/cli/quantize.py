@@ -8,6 +8,7 @@ import click
 import mlxq
 from mlxq.cli import options
 from mlxq.cli.terminal import progress_bars, size_text
+from mlxq.runtime.settings import launch_rank
 
 
 @click.command("quantize")
@@ -26,6 +27,8 @@ def quantize_command(output: str, **given: Any) -> None:
     """
     with progress_bars() as progress:
         report = mlxq.quantize(output=output, progress=progress, **given)
+    if launch_rank():  # rank 0 speaks for all
+        return
     modules = report["modules"].values()
     solvers = ", ".join(f"{n} {solver}" for solver, n in Counter(m["solver"] for m in modules).most_common())
     click.echo(f"{output}: {size_text(report['bytes'])}, {report['bits_per_weight']:.3f} bits a weight.")

@@ -8,6 +8,7 @@ import mlxq
 from mlxq.cli import options
 from mlxq.cli.plan import show_map
 from mlxq.cli.terminal import progress_bars, size_text, table
+from mlxq.runtime.settings import launch_rank
 
 
 @click.command("search")
@@ -25,6 +26,8 @@ def search_command(**given: Any) -> None:
     """Write the recipe for MODEL that loses least within a target size, or on a machine."""
     with progress_bars() as progress:
         found = mlxq.search(progress=progress, **given)
+    if launch_rank():  # rank 0 speaks for all
+        return
     show_map(found.plan)
     if found.fit:
         click.echo(found.fit)

@@ -11,7 +11,6 @@ from mlxq.grid import Grid
 from mlxq.jobs.inputs import CalibrationText, Options, calibration_text
 from mlxq.jobs.pictures import Pictures
 from mlxq.jobs.rounding import Rounder
-from mlxq.methods.tuned import GRADIENT_TOKENS
 from mlxq.progress import Progress, notice
 from mlxq.recipe import Plan, Recipe
 from mlxq.solvers.calibrated import MOST_BITS
@@ -41,15 +40,6 @@ class Calibration:
     def fingerprint(self) -> list[Any]:
         """Everything but `header` that decides the bytes which `write` gives."""
         return self.text.fingerprint() + ([self.pictures.digest] if self.pictures else [])
-
-    @property
-    def disk(self) -> int:
-        """The most bytes that `write` keeps in its folder."""
-        width = max(min(module.shape) for module in self.plan.layout.modules if len(module.shape) == 2)
-        states = 8 * (self.text.size + (self.pictures.tokens if self.pictures else 0)) * width
-        if self.tuned:  # every block's inputs, until the backward pass has used them
-            states += 4 * min(self.text.size, GRADIENT_TOKENS) * width * len(self.schedule.blocks)
-        return states
 
     def write(self, rounder: Rounder, folder: Path, progress: Progress) -> dict[str, Any]:
         """Round `paths`, with saved states in `folder`. Returns the `$` keys that the work has settled."""

@@ -7,13 +7,13 @@ from mlxq.checkpoint.writers.container import WRITERS
 from mlxq.errors import MlxqError
 from mlxq.jobs.export_container import export_container
 from mlxq.jobs.export_manifest import FORMATS, export_manifest
+from mlxq.jobs.following import shared_run
 from mlxq.jobs.inputs import Files, Options, PathLike, RecipeLike, choose_method, open_inputs, parse_memory
-from mlxq.jobs.longrun import long_run
 from mlxq.progress import Progress, silent
 from mlxq.wording import argument
 
 
-@long_run()
+@shared_run
 def export(
     model: PathLike,
     output: PathLike,

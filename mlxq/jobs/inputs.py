@@ -53,7 +53,11 @@ class Options:
 
 
 def parse_memory(size: int | str | None) -> int | None:
-    return parse_size(size) if isinstance(size, str) else size
+    if isinstance(size, str):
+        return parse_size(size)
+    if size is not None and size < 1:
+        raise MlxqError(f"{argument('max_memory')} is {size}. Give a size, such as 12GB.")
+    return size
 
 
 def as_list(given: Files) -> list[PathLike]:

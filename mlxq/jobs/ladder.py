@@ -13,6 +13,7 @@ from mlxq.checkpoint.survey import survey
 from mlxq.checkpoint.workspace import Workspace, disk_faults, require_space, workspace
 from mlxq.errors import MlxqError
 from mlxq.jobs.family import Family, Member, Rung
+from mlxq.jobs.following import shared_run
 from mlxq.jobs.inputs import Files, Options, PathLike, RecipeLike, choose_method, open_inputs, parse_memory
 from mlxq.jobs.longrun import long_run
 from mlxq.jobs.publish import check_destination, publish
@@ -153,7 +154,7 @@ def _make(searcher: Searcher, order: _Order, space: Workspace, force: bool) -> N
         run.make(space, force, _labelled(searcher.progress, order.label))
 
 
-@long_run()
+@shared_run
 def ladder(
     model: PathLike | None = None,
     output: PathLike = "mlx_models",

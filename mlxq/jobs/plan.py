@@ -1,11 +1,12 @@
 """What `quantize` would do to a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from mlxq.checkpoint.survey import dropped_notes, survey
 from mlxq.checkpoint.workspace import write_file
+from mlxq.jobs.estimate import Estimate, estimate
 from mlxq.jobs.inputs import Files, Options, PathLike, RecipeLike, choose_method, open_inputs, parse_memory
 from mlxq.jobs.search import Searcher
 from mlxq.jobs.target import Fit, read_target
@@ -26,9 +27,15 @@ class Forecast(Plan):
     """The memory that the model takes on the machine that it is to fit."""
     guessed: bool = False
     """The grids meet the target, but a search has yet to choose them."""
+    estimate: Estimate | None = None
+    """What `quantize` would take on this machine."""
 
     def to_json(self) -> dict[str, Any]:
-        return {"fit": self.fit and self.fit.to_json(), "guessed": self.guessed} | super().to_json()
+        figures = {
+            "fit": self.fit and self.fit.to_json(),
+            "estimate": self.estimate and self.estimate.to_json(),
+        }
+        return figures | {"guessed": self.guessed} | super().to_json()
 
 
 @each_notice_once()
@@ -53,7 +60,7 @@ def plan(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Forecast:
-    """The grid of every module, the rule behind it and the exact size. Downloads no weights.
+    """The grid of every module, the rule behind it, the exact size and the cost. Downloads no weights.
 
     The arguments are those of `quantize`. With a target, the grids are those of an earlier search if there
     was one, and else a guess of that size. `save` writes the plan as an mlxq recipe, whichever tool's format
@@ -83,7 +90,9 @@ def plan(
         result = Forecast(layout, chosen.rows, notes, target.fit(chosen), guessed)
     else:
         result = Forecast(**vars(make_plan(rules, layout)))
-    for note in [*result.notes, *dropped_notes(source)]:
+    cost = estimate(source, result, rules, options, searching=result.guessed)
+    result = replace(result, estimate=cost)
+    for note in [*result.notes, *dropped_notes(source), *filter(None, [cost.obstacle])]:
         notice(note)
     if save is not None:
         header = recipe_header(rules) if rules else {}

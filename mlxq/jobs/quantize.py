@@ -11,7 +11,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mlxq.checkpoint.location import side_files
 from mlxq.checkpoint.replacing import check_replaceable
 from mlxq.checkpoint.report import RECIPE, REPORT, Report, read_report, summarized
 from mlxq.checkpoint.shards import ShardWriter
@@ -22,8 +21,10 @@ from mlxq.checkpoint.workspace import Workspace, workspace
 from mlxq.errors import MlxqError, SourceError
 from mlxq.jobs import folder
 from mlxq.jobs.calibration import Calibration, prepare_calibration
+from mlxq.jobs.estimate import Estimate, estimate
+from mlxq.jobs.following import shared_run
 from mlxq.jobs.inputs import Files, Options, PathLike, RecipeLike, choose_method, open_inputs, parse_memory
-from mlxq.jobs.longrun import long_run
+from mlxq.jobs.launch import meet
 from mlxq.jobs.lossless import settle
 from mlxq.jobs.publish import check_destination, publish
 from mlxq.jobs.rehearsal import rehearse
@@ -33,9 +34,6 @@ from mlxq.jobs.target import Target, read_target
 from mlxq.jobs.verify import checksum_findings, loading_findings
 from mlxq.progress import Progress, notice, silent
 from mlxq.recipe import Plan, Recipe, make_plan, resolved_recipe
-
-_SPARE_BYTES = 16 << 20
-"""For headers, the report and the card."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +45,8 @@ class Run:
     header: dict[str, Any]
     """The `$` keys of the resolved recipe."""
     calibration: Calibration | None
+    options: Options
+    """With the method and the number of tokens that the run really has."""
 
     @classmethod
     def prepare(cls, source: Source, plan: Plan, rules: Recipe | None, options: Options) -> "Run":
@@ -55,7 +55,17 @@ class Run:
         header = {"$method": options.method} | (calibration.header if calibration else {})
         if rules and rules.description:
             header["$description"] = rules.description
-        return cls(source, plan, header, calibration)
+        if calibration:
+            images = calibration.pictures.tokens if calibration.pictures else 0
+            options = replace(options, calibration_tokens=calibration.text.size + images)
+            options = replace(options, calibration="self") if calibration.text.seeds is not None else options
+        else:
+            options = Options("rtn", max_memory=options.max_memory)
+        return cls(source, plan, header, calibration, options)
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        return estimate(self.source, self.plan, None, self.options)
 
     @cached_property
     def inputs(self) -> str:
@@ -74,8 +84,7 @@ class Run:
     @property
     def disk(self) -> int:
         """The most bytes that the workspace holds."""
-        side = sum((self.source.folder / name).stat().st_size for name in side_files(self.source.folder))
-        return self.plan.nbytes + side + (self.calibration.disk if self.calibration else 0) + _SPARE_BYTES
+        return self.estimate.disk
 
     def finished(self, space: Workspace) -> Report | None:
         """The output's report, if these very inputs made it and it is whole."""
@@ -94,14 +103,19 @@ class Run:
         _tell(self.notes)
         check_replaceable(space.output, self.source.folder, force)
         self.check_first(space)
-        report = self.write(space, progress)
-        self.check_result(space, progress)
+        self.estimate.announce(f"Making {space.output.name}")
+        with self.estimate.budget.enforced():
+            report = self.write(space, progress)
+            self.check_result(space, progress)
         check_replaceable(space.output, self.source.folder, force)
         space.install()
         return report
 
     def check_first(self, space: Workspace) -> None:
         """Try, in seconds, whatever could otherwise fail after the slow work."""
+        self.estimate.require()
+        if self.calibration:
+            meet(self.source)
         if self.plan.settled:
             space.require_space(self.disk)
         rehearse(self.source, self.plan, self.header, space.output)
@@ -119,7 +133,7 @@ class Run:
         writer = ShardWriter(self.shard_folder(space), space.root / "journal", entries, sidecars)
         if writer.steps:
             notice(f"Going on with the unfinished run for {space.output.name}.")
-        rounder = Rounder(source, grids, writer, progress)
+        rounder = Rounder(source, grids, writer, self.estimate.budget, progress)
         try:
             rounder.write_data_free(calibration.paths if calibration else set())
             if calibration:
@@ -146,7 +160,10 @@ class Run:
         report["files"] = folder.checksums(staged)
 
     def check_result(self, space: Workspace, progress: Progress) -> None:
-        if finding := next(loading_findings(space.staged, self.source.trust_remote_code, progress), None):
+        findings = loading_findings(
+            space.staged, self.source.trust_remote_code, progress, self.estimate.budget
+        )
+        if finding := next(findings, None):
             raise MlxqError(
                 f"The result fails its checks: {finding}. If the machine was at fault, run this again: "
                 f"the work is kept in {space.root}. Otherwise try 16 bits for what is named."
@@ -198,6 +215,8 @@ def check_before_search(searcher: Searcher, target: Target, space: Workspace, fo
     draft = searcher.draft(target)
     check_replaceable(space.output, searcher.source.folder, force)
     run = Run.prepare(searcher.source, draft, searcher.base, searcher.options)
+    if not (searcher.unsearched(target) or searcher.is_measured()):
+        estimate(searcher.source, draft, searcher.base, searcher.options, searching=True).require()
     run.check_first(space)
     return run
 
@@ -216,7 +235,7 @@ def search_rules(searcher: Searcher, target: Target) -> Recipe:
     return searcher.rules(plan, target)
 
 
-@long_run()
+@shared_run
 def quantize(
     model: PathLike | None = None,
     recipe: RecipeLike | None = None,

@@ -1,7 +1,7 @@
 """The weights of an output folder: each module to its solver, and each result to the shards."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,13 @@ from mlxq.checkpoint.tensors import Entry, entry_of
 from mlxq.corpus.batches import calibration_batches
 from mlxq.errors import SourceError
 from mlxq.grid import Grid
+from mlxq.jobs.launch import is_shared, together
 from mlxq.jobs.lossless import read_weight
 from mlxq.jobs.pictures import Pictures
 from mlxq.methods.calibrated import Step, calibrate
 from mlxq.methods.tuned import output_metrics
 from mlxq.packing import Packed, take_packed
-from mlxq.progress import Progress
+from mlxq.progress import Progress, notice
 from mlxq.solvers.exact import is_exact, recover_grid
 from mlxq.solvers.plain import is_finite, overflows, relative_error, round_plain
 from mlxq.walk.blocks import Resources
@@ -41,6 +42,23 @@ def output_entries(source: Source, grids: Mapping[str, Grid]) -> dict[str, Entry
     return entries | {name: Entry("F32", entries[name].shape) for name in exact}
 
 
+def calibration_steps(
+    source: Source,
+    schedule: Schedule,
+    windows: mx.array,
+    grids: Mapping[str, Grid],
+    done: dict[str, Packed],
+    tuned: bool,
+    resources: Resources,
+    progress: Progress,
+) -> Iterator[Step]:
+    """What every rank does to round the modules of `grids` that are not `done`."""
+    assert resources.folder
+    batches = calibration_batches(source, windows, schedule.batch_tokens)
+    metrics = output_metrics(schedule, windows, resources, resources.folder, progress) if tuned else None
+    return calibrate(schedule, batches, grids, done, resources, progress, metrics)
+
+
 def _rounded(value: float) -> float:
     return float(f"{value:.4g}")
 
@@ -52,6 +70,7 @@ class Rounder:
     source: Source
     grids: Mapping[str, Grid]
     writer: ShardWriter
+    budget: Budget
     progress: Progress
 
     def _write(self, path: str, packed: Packed, solver: str, error: float, **more: Any) -> dict[str, Any]:
@@ -94,6 +113,8 @@ class Rounder:
         weights = {name: array for name, array in self.source.weights().items() if name not in self.writer}
         total, done = sum(array.size for array in weights.values()), 0
         for name in list(weights):
+            if mx.get_cache_memory() > self.budget.cache * 0.75:
+                mx.clear_cache()  # a full cache would keep its stale buffers, and drop the ones that recur
             weight, path = read_weight(name, weights.pop(name)), name.removesuffix(".weight")
             if path not in self.grids:
                 self.writer.write(name, weight)
@@ -115,18 +136,31 @@ class Rounder:
         """Walk the model and write the modules that are still missing, one commit a block."""
         if len(self._written()) == len(self.grids):
             return
-        resources = Resources(Budget.default(), folder)
-        batches = calibration_batches(self.source, windows, schedule.batch_tokens)
-        metrics = output_metrics(schedule, windows, resources, folder, self.progress) if tuned else None
+        source, grids, progress = self.source, self.grids, self.progress
         if pictures:
-            self._write_steps(
-                pictures.calibrate_tower(self.grids, self._written(), resources, self.progress), False
-            )
+            self._write_with_images(pictures, schedule, windows, folder, tuned)
         # With images, the walk on text alone is for what mlx-vlm arranges otherwise, such as a tied head.
-        for walk in [pictures.calibrate_language, calibrate] if pictures else [calibrate]:
-            self._write_steps(
-                walk(schedule, batches, self.grids, self._written(), resources, self.progress, metrics), tuned
+        order = {"task": "calibrate", "windows": windows.tolist(), "tuned": tuned}
+        order["grids"] = {path: asdict(grid) for path, grid in grids.items()}
+        with together(source, order, self.budget, folder) as resources:
+            steps = calibration_steps(
+                source, schedule, windows, grids, self._written(), tuned, resources, progress
             )
+            self._write_steps(steps, tuned)
+
+    def _write_with_images(
+        self, pictures: Pictures, schedule: Schedule, windows: mx.array, folder: Path, tuned: bool
+    ) -> None:
+        if is_shared():
+            notice("Only rank 0 has the images, so it calibrates on them alone.")
+        grids, progress, resources = self.grids, self.progress, Resources(self.budget, folder)
+        batches = calibration_batches(self.source, windows, schedule.batch_tokens)
+        metrics = output_metrics(schedule, windows, resources, folder, progress) if tuned else None
+        self._write_steps(pictures.calibrate_tower(grids, self._written(), resources, progress), False)
+        steps = pictures.calibrate_language(
+            schedule, batches, grids, self._written(), resources, progress, metrics
+        )
+        self._write_steps(steps, tuned)
 
     def _write_steps(self, steps: Iterable[Step], tuned: bool) -> None:
         for step in steps:

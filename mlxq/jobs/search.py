@@ -13,6 +13,8 @@ from mlxq.errors import MlxqError
 from mlxq.grid import Grid
 from mlxq.jobs import sensitivity
 from mlxq.jobs.choices import Choices, Harms, harm_of
+from mlxq.jobs.estimate import estimate
+from mlxq.jobs.following import shared_run
 from mlxq.jobs.inputs import (
     CalibrationText,
     Files,
@@ -24,7 +26,6 @@ from mlxq.jobs.inputs import (
     open_inputs,
     parse_memory,
 )
-from mlxq.jobs.longrun import long_run
 from mlxq.jobs.lossless import settle
 from mlxq.jobs.target import Fit, Target, read_target
 from mlxq.layout import Layout
@@ -107,15 +108,15 @@ class Searcher:
     @cached_property
     def harms(self) -> Harms:
         source, harms = self.source, Harms()
-        measured = sensitivity.measure(
-            source, self._schedule, self._text, self.options.method != "rtn", self.progress
-        )
+        calibrated = self.options.method != "rtn"
+        cost = estimate(source, self._choices.smallest, self.base, self.options, searching=True, making=False)
+        measured = sensitivity.measure(source, self._schedule, self._text, calibrated, cost, self.progress)
         for module in self.layout.modules:
             if module.path in measured:
                 tried = dict(zip(candidates(module.shape[-1]), measured[module.path], strict=True))
                 # A quantized source loses nothing on its own grid, or on any that holds its codes.
                 own = [module.stored, *(g for g in tried if module.stored and source.stored(module.path, g))]
-                harms[module.path] = {None: 0.0, **tried, **dict.fromkeys(own, 0.0)}
+                harms[module.path] = dict([(None, 0.0), *tried.items(), *((grid, 0.0) for grid in own)])
         if unmeasured := self._choices.settle_unmeasured(harms):
             among = [module.path for module in self.layout.modules]
             notice(f"No gradient reaches {name_paths(unmeasured, among)}, so 8 bits are used there.")
@@ -178,7 +179,7 @@ class Searcher:
         return read_recipe(self.recipe(plan, target))
 
 
-@long_run()
+@shared_run
 def search(
     model: PathLike | None = None,
     output: PathLike | None = None,

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 from pathlib import Path
 
 import mlx.core as mx
@@ -12,15 +13,17 @@ from mlxq.checkpoint.tensors import read_json
 from mlxq.checkpoint.workspace import workspace
 from mlxq.corpus.batches import calibration_batches, split_windows
 from mlxq.errors import MlxqError
+from mlxq.jobs.estimate import Estimate
 from mlxq.jobs.folder import versions
 from mlxq.jobs.inputs import CalibrationText
+from mlxq.jobs.launch import meet, together
 from mlxq.measure.gradients import measure_sensitivities
 from mlxq.measure.trials import measure_harms
 from mlxq.progress import Progress, notice
 from mlxq.walk.blocks import Resources
-from mlxq.walk.budget import Budget
 from mlxq.walk.schedule import Schedule
 from mlxq.walk.subject import Batch
+from mlxq.wording import size_text
 
 PROBE_SHARE = 4
 """For this many calibration windows, one more is held out to weigh the errors on."""
@@ -41,8 +44,33 @@ def is_measured(source: Source, text: CalibrationText, calibrated: bool) -> bool
     return any(shelf.glob("*/harms.json")) and (shelf / _hash(source.digest) / "harms.json").exists()
 
 
+def harms_on(
+    source: Source,
+    walk: Schedule,
+    windows: mx.array,
+    calibrated: bool,
+    resources: Resources,
+    progress: Progress,
+) -> dict[str, mx.array]:
+    """What every rank does to measure the harms."""
+    assert resources.folder
+    if len(windows) < 2:
+        windows = windows[:, : windows.shape[1] // 2 * 2].reshape(2, -1)
+    held = max(1, len(windows) // (PROBE_SHARE + 1))
+    fit, probe = windows[:-held], windows[-held:]
+    measure_sensitivities(walk, probe, resources, resources.folder, False, progress)
+    batches = calibration_batches(source, fit if calibrated else fit[:1], walk.batch_tokens)
+    batches += [Batch(part, held_out=True) for part in split_windows(probe, walk.batch_tokens)]
+    return measure_harms(walk, batches, calibrated, resources, resources.folder, progress)
+
+
 def measure(
-    source: Source, walk: Schedule, text: CalibrationText, calibrated: bool, progress: Progress
+    source: Source,
+    walk: Schedule,
+    text: CalibrationText,
+    calibrated: bool,
+    cost: Estimate,
+    progress: Progress,
 ) -> dict[str, list[float]]:
     """By module path, the harm of each of its `candidates`."""
     key = _hash(source.digest)
@@ -50,18 +78,20 @@ def measure(
     if (folder / "harms.json").exists():
         notice("Using the sensitivities that an earlier search measured.")
         return read_json(folder / "harms.json")
+    cost.require()
+    meet(source)
     with workspace(folder) as space:
+        if shutil.disk_usage(space.root).free < cost.disk - space.used:
+            raise MlxqError(
+                f"The search needs {size_text(cost.disk)} of disk in {folder.parents[1]}. "
+                "Make room, or set XDG_CACHE_HOME to a folder on another disk."
+            )
+        cost.announce("The search")
         space.claim(key)
         windows = text.windows(source, space.root, progress)
-        if len(windows) < 2:
-            windows = windows[:, : windows.shape[1] // 2 * 2].reshape(2, -1)
-        held = max(1, len(windows) // (PROBE_SHARE + 1))
-        fit, probe = windows[:-held], windows[-held:]
-        resources = Resources(Budget.default(), space.root)
-        measure_sensitivities(walk, probe, resources, space.root, False, progress)
-        batches = calibration_batches(source, fit if calibrated else fit[:1], walk.batch_tokens)
-        batches += [Batch(part, held_out=True) for part in split_windows(probe, walk.batch_tokens)]
-        found = measure_harms(walk, batches, calibrated, resources, space.root, progress)
+        order = {"task": "search", "windows": windows.tolist(), "calibrated": calibrated}
+        with together(source, order, cost.budget, space.root) as resources:
+            found = harms_on(source, walk, windows, calibrated, resources, progress)
         if broken := [path for path, harm in found.items() if not mx.isfinite(harm).all()]:
             space.clear()
             raise MlxqError(f"The sensitivity of {broken[0]} is not finite. Check the source for NaN values.")

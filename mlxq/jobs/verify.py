@@ -161,7 +161,9 @@ def changed_on_load(folder: Path, trust_remote_code: bool) -> Iterator[str]:
             yield f"mlx-lm changes {name} when it loads it"
 
 
-def loading_findings(folder: Path, trust_remote_code: bool, progress: Progress) -> Iterator[str]:
+def loading_findings(
+    folder: Path, trust_remote_code: bool, progress: Progress, budget: Budget
+) -> Iterator[str]:
     """Reload through stock mlx-lm, or mlxq's reader of GPTQ and AutoRound, and run one token."""
     if is_container(folder):
         model = make_runnable(Source(folder, None, trust_remote_code).load())
@@ -170,7 +172,7 @@ def loading_findings(folder: Path, trust_remote_code: bool, progress: Progress) 
         model = make_runnable(load_stock(folder, trust_remote_code))
     try:
         traced, token = schedule(language_model(folder.name, lambda: model)), Batch(mx.ones((1, 1), mx.int32))
-        with Walk(traced, [token], Resources(Budget.default()), stock=True) as walk:
+        with Walk(traced, [token], Resources(budget), stock=True) as walk:
             for number, _ in enumerate(walk, 1):
                 progress("Checking", number, len(walk.stages))
             (logits,) = walk.results()
@@ -285,7 +287,7 @@ def verify(
         return result
     check("finite values", _value_findings(folder, trust_remote_code))
     check("tokenizer", _tokenizer_findings(folder, trust_remote_code))
-    check("reload and forward pass", loading_findings(folder, trust_remote_code, progress))
+    check("reload and forward pass", loading_findings(folder, trust_remote_code, progress, Budget.default()))
     if (folder / TOWERS_FILE).exists():
         if not vlm.installed():
             notice(f"The towers are not loaded, since that needs mlx-vlm: {vlm.INSTALL}")

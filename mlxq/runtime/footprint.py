@@ -20,6 +20,11 @@ _FUSED_HEADS = (64, 80, 128)
 _TOP_K = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts", "moe_k")
 
 
+def experts_per_token(config: Mapping[str, Any]) -> int:
+    text = config.get("text_config") or config
+    return next((text[key] for key in _TOP_K if isinstance(text.get(key), int)), 8)
+
+
 def _leaves(caches: Sequence[Any]) -> Iterator[Any]:
     for cache in caches:
         yield from _leaves(cache.caches) if isinstance(cache, CacheList) else [cache]
@@ -71,7 +76,7 @@ class Footprint:
 
     def _activations(self, tokens: int) -> int:
         """Twice the outputs of the widest block's matrices, for the elementwise steps between them."""
-        top_k = next((self._config[key] for key in _TOP_K if isinstance(self._config.get(key), int)), 8)
+        top_k = experts_per_token(self._config)
         blocks: Counter[str] = Counter()
         for module in self._layout.modules:
             if not module.is_part and (block := re.match(r".*?\.\d+\.", module.path)):
