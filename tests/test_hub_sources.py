@@ -40,3 +40,12 @@ def test_without_a_network_only_a_cached_model_is_used(stocked, tmp_path, monkey
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     with pytest.raises(mlxq.MlxqError, match=r"Cannot download org/other.*Check the network"):
         mlxq.quantize("org/other", "4bit", tmp_path / "out")
+
+
+def test_a_mirror_need_not_list_a_repos_tree(stocked, tmp_path):
+    stocked.faults["tree"] = [404] * 9
+    mlxq.quantize(REPO, "4bit", tmp_path / "out", method="rtn")
+    mlxq.quantize(tmp_path / "source", "4bit", tmp_path / "local", method="rtn")
+    assert (
+        contents(tmp_path / "out")["model.safetensors"] == contents(tmp_path / "local")["model.safetensors"]
+    )

@@ -3,7 +3,8 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -26,6 +27,8 @@ SIDE_FILES = (
 """Lower-case patterns of the files that go with a model wherever its weights go."""
 
 TEMPLATE_FOLDER = "additional_chat_templates"
+
+_DOWNLOADS = 8
 
 
 def is_side_file(name: str) -> bool:
@@ -91,9 +94,8 @@ class Location:
         """Download those of the named files that the cache lacks."""
         if self.base:
             self.base.fetch([name for name in names if name in self.base.files])
-        elif self.repo and (missing := [name for name in names if not (self.folder / name).exists()]):
-            with _hub_errors(self.repo):
-                hub.snapshot_download(self.repo, revision=self.revision, allow_patterns=missing)
+        elif self.repo:
+            _download(self.repo, self.revision, [name for name in names if not (self.folder / name).exists()])
 
     def entries(self) -> dict[str, tuple[str, Entry]]:
         """The shard and entry of every tensor, from headers alone."""
@@ -146,6 +148,12 @@ def _hub_errors(repo: str) -> Iterator[None]:
         ) from error
 
 
+def _download(repo: str, revision: str | None, names: Iterable[str]) -> list[str]:
+    """File by file. Where the Hub fails to list a repo, `snapshot_download` may return with files missing."""
+    with _hub_errors(repo), ThreadPoolExecutor(_DOWNLOADS) as threads:
+        return list(threads.map(lambda name: str(hub.hf_hub_download(repo, name, revision=revision)), names))
+
+
 def _cached(repo: str, revision: str | None) -> Location | None:
     for name in ("config.json", INDEX, "model.safetensors", "adapter_config.json"):
         if isinstance(path := hub.try_to_load_from_cache(repo, name, revision=revision), str):
@@ -185,8 +193,12 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Locati
     small = [
         f for f in files if is_side_file(f) or f == "README.md" or ("/" not in f and f.endswith(".json"))
     ]
-    with _hub_errors(repo), disable_progress_bars():
-        folder = Path(str(hub.snapshot_download(repo, revision=revision, allow_patterns=small)))
+    if not (first := small[:1] or files[:1]):
+        raise MlxqError(f"{repo} holds no files. Check the name and {argument('revision')}.")
+    with disable_progress_bars():
+        # The first file fixes the commit, and leaves the cache a record of it for use offline.
+        folder = Path(_download(repo, revision, first)[0]).parents[first[0].count("/")]
+        _download(repo, folder.name, small[1:])
     return Location(folder, tuple(f for f in files if "/" not in f), repo, folder.name)
 
 
