@@ -33,6 +33,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from reference_models import TOKENS, VARIANTS, WINDOW, model_types, other_settings, save_reference
 
 import mlxq
+from mlxq.checkpoint.architecture import summary
 from mlxq.checkpoint.source import Source
 from mlxq.checkpoint.translation.ignored import DIFFERS
 
@@ -93,8 +94,8 @@ def rounding_error(source: Path, bits: int) -> float:
 def run_step(step: str, source: Path, reference: np.ndarray, output: Path) -> float:
     if step == "float":
         return logit_error(Source(source).load(), reference)
-    if step == "search":
-        found = mlxq.search(source, target_bits=12, calibration_tokens=CALIBRATION_TOKENS)
+    if step == "search":  # it walks the model alike for every method, and this one takes half the time
+        found = mlxq.search(source, target_bits=12, method="rtn", calibration_tokens=CALIBRATION_TOKENS)
         return 0.0 if found.predicted_kl is not None and np.isfinite(found.predicted_kl) else np.nan
     if step == "8 bits":
         mlxq.quantize(source, output=output, bits=BITS[step], method="rtn")
@@ -129,7 +130,14 @@ def check_type(model_type: str, steps: list[str], variants: list[str], models: P
     outcomes: dict[str, Outcome] = {}
     for variant in variants:
         folder = models / f"{model_type}-{variant.replace(' ', '-')}"
-        if (reference := save_reference(model_type, variant, folder)) is None:
+        try:
+            reference = save_reference(model_type, variant, folder)
+        except Exception as error:
+            if variant == VARIANTS[0]:
+                return {variant: Outcome("FAILS", traceback.format_exc(-4))}
+            print(f"{model_type:22}{variant:12}transformers has no such model: {summary(error)}")
+            continue
+        if reference is None:
             continue
         for step in steps if variant == VARIANTS[0] else [s for s in steps if s in ("float", "8 bits")]:
             outcome = check(step, folder, reference)

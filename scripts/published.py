@@ -308,7 +308,8 @@ def write(
     name: str, folder: Path, layers: int | None = None, random: bool = False, **changes: int
 ) -> list[Tensor]:
     """Write the model `name` of `MODELS` into a new folder, and return its tensors."""
-    list_tensors, config = MODELS[name][0], copy.deepcopy(MODELS[name][1]) | changes
+    list_tensors, published = MODELS[name]
+    config: dict[str, Any] = copy.deepcopy(published) | changes
     if layers:
         config.get("text_config", config)["num_hidden_layers"] = layers
     tensors = list(list_tensors(config))
