@@ -116,6 +116,27 @@ def test_a_short_file_is_used_with_a_notice_and_is_needed_to_rebuild(tmp_path, n
         mlxq.quantize(source, tmp_path / "out" / "mlxq-recipe.json", tmp_path / "again")
 
 
+@pytest.mark.parametrize("target", [{}, {"target_bits": 5}])
+def test_a_rebuild_on_other_text_says_so(tmp_path, notices, target):
+    source, text = make_model(tmp_path / "source"), tmp_path / "a.txt"
+    text.write_text("The first text. " * 20)
+    first = mlxq.quantize(source, "4bit", tmp_path / "first", calibration=text, calibration_tokens=128)
+    recipe = {"@attention": 4, "$calibration": first["calibration"]}
+    same = mlxq.quantize(source, recipe, tmp_path / "same", calibration=text, **target)
+    assert same["calibration"] == first["calibration"] and "$calibration records" not in notices()
+    text.write_text("Another text. " * 20)
+    mlxq.quantize(source, recipe, tmp_path / "other", calibration=text, **target)
+    assert "$calibration records" in notices()
+
+
+def test_a_refused_chat_and_unread_router_scores_are_in_the_report(tmp_path, notices):
+    source = make_own_model(tmp_path / "source", lambda code: code.replace("mx.softmax(", "0 * mx.softmax("))
+    (source / "chat_template.jinja").write_text("{{ raise_exception('No chats') }}")
+    report = mlxq.quantize(source, "4bit", tmp_path / "out", trust_remote_code=True, calibration_tokens=64)
+    for words in ("how a chat begins", "scores could not be read"):
+        assert words in notices() and any(words in note for note in report["notes"])
+
+
 def test_the_bundled_texts_are_long_and_share_nothing(tmp_path):
     tokenizer = load_tokenizer(make_model(tmp_path))
 

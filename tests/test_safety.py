@@ -247,6 +247,25 @@ def test_free_disk_is_checked_first(tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == ["source"]
 
 
+def test_the_disk_check_counts_the_gradient_files(tmp_path, monkeypatch):
+    def note(*_):
+        used.append(sum(file.stat().st_size for file in tmp_path.glob(".out*/*.safetensors")))
+
+    source, used = make_model(tmp_path / "source", num_hidden_layers=6), []
+    options = {"method": "tuned", "calibration_tokens": 2048}
+    with pytest.raises(KeyboardInterrupt):
+        mlxq.quantize(
+            source,
+            "4bit",
+            tmp_path / "out",
+            **options,
+            progress=lambda *step: (note(), stop_at("Gradients", 8)(*step)),
+        )
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("usage", "free")(max(used)))
+    with pytest.raises(mlxq.MlxqError, match="MB free"):
+        mlxq.quantize(source, "4bit", tmp_path / "other", progress=no_work, **options)
+
+
 def fail_at(monkeypatch, owner, name, turn, error):
     original, calls = getattr(owner, name), count(1)
 
@@ -304,6 +323,21 @@ def test_calibration_goes_on_from_its_last_block(tmp_path, method, stage, at):
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
     if stage == "Calibrating":
         assert all(done >= at for name, done, _ in seen if name == stage)
+
+
+@pytest.mark.parametrize("pattern", ["self.safetensors", "*"])
+def test_a_saved_state_whose_second_half_is_zeroed_is_made_again(tmp_path, pattern, notices):
+    source = make_model(tmp_path / "source")
+    options = {"method": "tuned", "calibration": "self", "calibration_tokens": 64}
+    mlxq.quantize(source, "3bit", tmp_path / "whole", **options)
+    with pytest.raises(KeyboardInterrupt):
+        mlxq.quantize(source, "3bit", tmp_path / "out", progress=stop_at("Gradients", 6), **options)
+    for file in filter(Path.is_file, tmp_path.glob(f".out*/**/{pattern}")):
+        if file.name != "inputs":
+            data = file.read_bytes()
+            file.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    mlxq.quantize(source, "3bit", tmp_path / "out", **options)
+    assert "is damaged" in notices() and contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
 def test_other_inputs_and_damaged_work_are_not_resumed(tmp_path, notices):

@@ -96,6 +96,15 @@ def test_a_stopped_search_goes_on_to_the_same_figures(tmp_path, monkeypatch, sta
     assert mlxq.search(source, **options).harms == whole.harms
 
 
+def test_a_damaged_cache_is_measured_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    source, options = make_model(tmp_path / "source"), {"method": "rtn", "calibration_tokens": 128}
+    whole = mlxq.search(source, target_bits=4, **options)
+    (file,) = tmp_path.glob("cache/**/harms.json")
+    file.write_bytes(file.read_bytes()[:100])
+    assert mlxq.search(source, target_bits=4, **options).harms == whole.harms
+
+
 def test_the_command_writes_a_report_that_is_a_recipe(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = make_model(tmp_path / "source")

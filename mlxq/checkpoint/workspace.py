@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from pathlib import Path
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
 from mlxq.wording import argument
+
+_SEAL = ".crc32"
 
 
 def sync(path: Path) -> None:
@@ -29,6 +32,24 @@ def _draft(path: Path) -> Path:
 def write_atomically(path: Path, data: bytes) -> None:
     draft = _draft(path)
     draft.write_bytes(data)
+    sync(draft)
+    draft.replace(path)
+
+
+def _checksum(path: Path) -> bytes:
+    total = 0
+    with path.open("rb") as file:
+        while piece := file.read(1 << 22):
+            total = zlib.crc32(piece, total)
+    return b"%08x" % total
+
+
+def seal(draft: Path, path: Path) -> None:
+    """Put `draft` at `path` in a workspace, so that a later run can tell whether it is still whole."""
+    # Earlier checksums stay, since a kill may leave the earlier file in place.
+    with (sums := path.with_name(path.name + _SEAL)).open("ab") as file:
+        file.write(b"%s\n" % _checksum(draft))
+    sync(sums)
     sync(draft)
     draft.replace(path)
 
@@ -88,7 +109,16 @@ class Workspace:
                 notice(f"Starting afresh: the unfinished run for {self.output} had other inputs.")
             self.clear()
             write_atomically(stamp, key.encode())
+        self._drop_damaged()
         self.staged.mkdir(exist_ok=True)
+
+    def _drop_damaged(self) -> None:
+        """Sealed files are made from one another, so all go if one is damaged."""
+        sums = {path.with_suffix(""): path for path in self.root.rglob(f"[!.]*{_SEAL}")}
+        if any(file.exists() and _checksum(file) not in sums[file].read_bytes() for file in sums):
+            notice(f"The saved state of the unfinished run for {self.output} is damaged, and is made again.")
+            for path in [*sums, *sums.values()]:
+                path.unlink(missing_ok=True)
 
     def clear(self) -> None:
         (self.root / "inputs").unlink(missing_ok=True)

@@ -18,6 +18,8 @@ from mlxq.walk.subject import Batch
 LENGTH = 2
 """Of an opening. On a single token, some architectures take the path that they use for decoding."""
 
+NO_CHAT = "The chat template takes no plain conversation, so calibration leaves out how a chat begins."
+
 _SPACING = 32
 """Calibration tokens for each opening."""
 
@@ -35,6 +37,15 @@ def split_windows(windows: mx.array, tokens: int) -> list[mx.array]:
     return [windows[start : start + step] for start in range(0, len(windows), step)]
 
 
+def chat_opening(tokenizer: Any) -> list[int] | None:
+    """None if the chat template refuses a plain conversation."""
+    try:
+        chat = render({"messages": [{"role": "user", "content": "Hello"}], "tools": None}, tokenizer)
+    except MlxqError:
+        return None
+    return tokenizer.encode(chat, add_special_tokens=False)
+
+
 def openings_of(windows: mx.array, tokenizer: Any) -> mx.array:
     """Openings [count, LENGTH]: tokens from all over the windows, each as the start of a text or a chat."""
     tokens = windows.flatten()
@@ -42,12 +53,9 @@ def openings_of(windows: mx.array, tokenizer: Any) -> mx.array:
     openings = tokens[starts[:, None] + mx.arange(LENGTH)]
     if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]:
         openings[:, 0] = tokenizer.bos_token_id
-    try:
-        chat = render({"messages": [{"role": "user", "content": "Hello"}], "tools": None}, tokenizer)
-    except MlxqError:
-        notice("The chat template takes no plain conversation, so calibration leaves out how a chat begins.")
-        return openings
-    if len(ids := tokenizer.encode(chat, add_special_tokens=False)) >= LENGTH:
+    if (ids := chat_opening(tokenizer)) is None:
+        notice(NO_CHAT)
+    elif len(ids) >= LENGTH:
         openings[::_CHAT_SPACING] = mx.array(ids[:LENGTH])
     return openings
 

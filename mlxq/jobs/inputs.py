@@ -19,6 +19,7 @@ from mlxq.grid import AFFINE_GROUPS
 from mlxq.progress import Progress, notice
 from mlxq.recipe import METHODS, Recipe, bundled_recipes, parse_size, read_recipe
 from mlxq.recipe.rules import AS_IS
+from mlxq.walk import store
 from mlxq.wording import argument
 
 PathLike = str | os.PathLike[str]
@@ -159,10 +160,9 @@ class CalibrationText:
         """All windows [count, length]. What the model writes is kept in `folder` for a later run."""
         parts = [] if self.given is None else [self.given]
         if self.seeds is not None:
-            if not (file := folder / "self.npy").exists():
-                mx.save(str(folder / "draft.npy"), continue_windows(source, self.seeds, progress))
-                (folder / "draft.npy").replace(file)
-            parts.append(mx.array(mx.load(str(file))))  # type: ignore[arg-type]
+            if not (file := store.file_of(folder, "self")).exists():
+                store.save_named(file, {"windows": continue_windows(source, self.seeds, progress)})
+            parts.append(store.load_named(file)["windows"])
         self.compare(windows := mx.concatenate(parts))
         return windows
 

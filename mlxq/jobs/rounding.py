@@ -8,12 +8,13 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
+from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.proof import is_lossless
 from mlxq.checkpoint.shards import ShardWriter
 from mlxq.checkpoint.source import Source
 from mlxq.checkpoint.survey import quantize_modules
 from mlxq.checkpoint.tensors import Entry, entry_of
-from mlxq.corpus.batches import calibration_batches
+from mlxq.corpus.batches import NO_CHAT, calibration_batches, chat_opening
 from mlxq.errors import SourceError
 from mlxq.grid import Grid
 from mlxq.jobs.launch import is_shared, together
@@ -137,6 +138,8 @@ class Rounder:
         if len(self._written()) == len(self.grids):
             return
         source, grids, progress = self.source, self.grids, self.progress
+        if chat_opening(load_tokenizer(source.folder, source.trust_remote_code)) is None:
+            self.writer.commit({"modules": {}, "fallbacks": [NO_CHAT]})
         if pictures:
             self._write_with_images(pictures, schedule, windows, folder, tuned)
         # With images, the walk on text alone is for what mlx-vlm arranges otherwise, such as a tied head.

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import mlx.core as mx
@@ -75,9 +76,10 @@ def measure(
     """By module path, the harm of each of its `candidates`."""
     key = _hash(source.digest)
     folder = _shelf(source, text, calibrated) / key
-    if (folder / "harms.json").exists():
+    with suppress(MlxqError):  # absent or damaged
+        earlier = read_json(folder / "harms.json")
         notice("Using the sensitivities that an earlier search measured.")
-        return read_json(folder / "harms.json")
+        return earlier
     cost.require()
     meet(source)
     with workspace(folder) as space:

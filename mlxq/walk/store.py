@@ -5,7 +5,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlxq.checkpoint.workspace import sync
+from mlxq.checkpoint.workspace import seal
 
 
 def file_of(folder: Path, name: str) -> Path:
@@ -22,8 +22,9 @@ def save_named(file: Path, arrays: Mapping[str, mx.array], durable: bool = True)
         draft.unlink(missing_ok=True)
         raise OSError(f"{file.name} could not be saved; is the disk full? ({error})") from error
     if durable:
-        sync(draft)
-    draft.replace(file)
+        seal(draft, file)
+    else:
+        draft.replace(file)
 
 
 def load_named(file: Path) -> dict[str, mx.array]:
