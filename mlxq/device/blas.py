@@ -3,7 +3,7 @@
 The mlx-cpu wheel links the reference BLAS, which is some fifty times slower than OpenBLAS. The
 scipy-openblas32 wheel holds OpenBLAS with the same calling convention, but prefixes every symbol with
 `scipy_`, so the dynamic linker cannot make the match. This module makes it: it writes OpenBLAS's
-addresses into libmlx's table of imported functions. That works whether or not mlx was imported first,
+address into libmlx's table of imported functions. That works whether or not mlx was imported first,
 changes no file, and gives every Linux machine the same BLAS.
 """
 
@@ -16,11 +16,11 @@ from pathlib import Path
 
 from mlxq.progress import notice
 
-_ROUTINES = {"cblas_sgemm", "spotrf_", "strtri_"}
+_ROUTINE = "cblas_sgemm"
 
 
-def _import_slots(library: str) -> dict[str, int]:
-    """Where the library keeps the address of each routine, from its load address."""
+def _import_slot(library: str) -> int:
+    """Where the library keeps the routine's address, from its load address."""
     from elftools.elf.elffile import ELFFile
     from elftools.elf.relocation import RelocationSection
     from elftools.elf.sections import SymbolTableSection
@@ -28,10 +28,11 @@ def _import_slots(library: str) -> dict[str, int]:
     with open(library, "rb") as file:
         elf = ELFFile(file)
         symbols, imports = elf.get_section_by_name(".dynsym"), elf.get_section_by_name(".rela.plt")
-        if not isinstance(symbols, SymbolTableSection) or not isinstance(imports, RelocationSection):
-            return {}
-        slots = {symbols.get_symbol(r["r_info_sym"]).name: r["r_offset"] for r in imports.iter_relocations()}
-    return {name: slots[name] for name in _ROUTINES if name in slots}
+        if isinstance(symbols, SymbolTableSection) and isinstance(imports, RelocationSection):
+            for entry in imports.iter_relocations():
+                if symbols.get_symbol(entry["r_info_sym"]).name == _ROUTINE:
+                    return entry["r_offset"]
+    raise OSError(f"this build of MLX does not import {_ROUTINE}")
 
 
 def _redirect() -> None:
@@ -39,24 +40,19 @@ def _redirect() -> None:
     import scipy_openblas32
 
     maps = [line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines()]
-    mapped = [fields for fields in maps if fields[-1].endswith("/libmlx.so")]
-    slots = _import_slots(mapped[0][-1]) if mapped else {}
-    if "cblas_sgemm" not in slots:
-        raise OSError("this build of MLX does not import cblas_sgemm")
-    base = int(mapped[0][0].split("-")[0], 16)
+    mapped = next(fields for fields in maps if fields[-1].endswith("/libmlx.so"))
+    slot = int(mapped[0].split("-")[0], 16) + _import_slot(mapped[-1])
     openblas = ctypes.CDLL(str(next(Path(scipy_openblas32.get_lib_dir()).glob("libscipy_openblas*.so"))))
-    libc = ctypes.CDLL(None, use_errno=True)
-    for name, offset in slots.items():
-        page = ctypes.c_void_p((base + offset) // mmap.PAGESIZE * mmap.PAGESIZE)
-        if libc.mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), mmap.PROT_READ | mmap.PROT_WRITE):
-            raise OSError(os.strerror(ctypes.get_errno()))
-        routine = ctypes.cast(getattr(openblas, f"scipy_{name}"), ctypes.c_void_p)
-        ctypes.c_void_p.from_address(base + offset).value = routine.value
+    libc, page = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p(slot // mmap.PAGESIZE * mmap.PAGESIZE)
+    if libc.mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), mmap.PROT_READ | mmap.PROT_WRITE):
+        raise OSError(os.strerror(ctypes.get_errno()))
+    routine = ctypes.cast(getattr(openblas, f"scipy_{_ROUTINE}"), ctypes.c_void_p)
+    ctypes.c_void_p.from_address(slot).value = routine.value
 
 
 @cache
 def use_openblas() -> None:
-    """Route MLX's float32 products and factorizations to OpenBLAS. Does nothing outside Linux."""
+    """Route MLX's float32 products to OpenBLAS. Does nothing outside Linux."""
     if sys.platform == "linux":
         try:
             _redirect()
