@@ -174,3 +174,11 @@ def test_the_commands_print_results_and_one_line_errors(tmp_path, monkeypatch):
     }
     failed = run("quantize", "source", "--recipe", "8bit")
     assert (failed.exit_code, failed.stdout) == (1, "") and "--force" in failed.stderr
+
+
+@pytest.mark.skipif(mx.cuda.is_available(), reason="the GPU is in use")
+def test_an_nvidia_gpu_beside_the_cpu_build_is_named(tmp_path, monkeypatch, notices):
+    (tmp_path / "nvidia-smi").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    mlxq.quantize(make_model(tmp_path / "source"), "8bit", tmp_path / "out")
+    assert "pip uninstall -y mlx-cpu" in notices()

@@ -1,6 +1,7 @@
 """Everything that differs between a GPU and MLX's CPU back end."""
 
 import os
+import shutil
 
 # Hessians need true float32 products. MLX reads this once, at its first product.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
@@ -16,6 +17,11 @@ def on_cpu() -> bool:
 
 def on_cuda() -> bool:
     return mx.cuda.is_available() and not on_cpu()
+
+
+def idle_gpu() -> bool:
+    """Whether there is an NVIDIA GPU that this build of MLX cannot use."""
+    return not mx.cuda.is_available() and shutil.which("nvidia-smi") is not None
 
 
 def stand_ins() -> bool:

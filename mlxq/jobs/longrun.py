@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mlxq.checkpoint.architecture import summary
+from mlxq.device import idle_gpu
 from mlxq.errors import MlxqError
-from mlxq.progress import each_notice_once
+from mlxq.progress import each_notice_once, notice
 from mlxq.wording import argument
 
 _OUT_OF_MEMORY = r"out ?of ?memory|insufficient memory|malloc|bad_alloc|unable to allocate|resource limit"
+_CUDA = 'pip uninstall -y mlx-cpu mlx-cuda-12 mlx-cuda-13 && pip install "mlx[cuda13]"'
 _DEVICE_FAULT = r"metal|cuda|cublas|cudnn|command buffer|\bgpu\b"
 
 
@@ -38,6 +40,8 @@ def long_run() -> Iterator[None]:
     """
     try:
         with _awake(), each_notice_once():
+            if idle_gpu():
+                notice(f"This machine has NVIDIA's driver, but MLX has its CPU build. For the GPU: {_CUDA}")
             yield
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, MemoryError) or re.search(_OUT_OF_MEMORY, str(error), re.IGNORECASE):
