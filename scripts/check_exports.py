@@ -30,11 +30,18 @@ MIXED = {
     "*layers.1.*down_proj": 3,
     "*layers.2.*down_proj": 2,
 }
+
+
+def symmetric(recipe: dict[str, Any]) -> dict[str, Any]:
+    full = {key: {"bits": value} if isinstance(value, int) else value for key, value in recipe.items()}
+    return {key: value | {"symmetric": True} if value["bits"] < 16 else value for key, value in full.items()}
+
+
 RECIPES: dict[str, dict[str, Any]] = {
     **{str(bits): {"*": bits, "@head": 16} for bits in (2, 3, 4, 8)},
-    **{f"{bits}-symmetric": {"*": bits, "@head": 16} for bits in (3, 4)},
+    **{f"{bits}-symmetric": symmetric({"*": bits, "@head": 16}) for bits in (3, 4)},
     "mixed": MIXED,
-    "mixed-symmetric": MIXED,
+    "mixed-symmetric": symmetric(MIXED),
     "symmetric-in-part": {"*": 4, "@head": 16, "@attention": {"bits": 4, "symmetric": True}},
 }
 FORMATS = ("auto-round", "gptq")
@@ -145,9 +152,9 @@ def main() -> int:
     for model in arguments.models:
         source = source_of(model, folder)
         for name in arguments.recipes or (RECIPES if model in WHOLE else ["mixed"]):
-            case, symmetric = folder / Path(model).name / name, name.endswith("-symmetric")
+            case = folder / Path(model).name / name
             for format in FORMATS:
-                settings = {"recipe": RECIPES[name], "symmetric": symmetric, "method": arguments.method}
+                settings = {"recipe": RECIPES[name], "method": arguments.method}
                 export = mlxq.export(source, case / format, format=format, **settings)
                 loaders = json.loads((export / "mlxq-report.json").read_text())["export"]["loaders"]
                 for loader in loaders.keys() - {"vLLM"}:

@@ -24,6 +24,12 @@ MIXED = {
     "model.layers.0.*down_proj": 3,
     "model.layers.1.*down_proj": 2,
 }
+SYMMETRIC = {
+    key: value
+    if value == 16
+    else ({"bits": value} if isinstance(value, int) else value) | {"symmetric": True}
+    for key, value in MIXED.items()
+}
 RTN_ERROR = {2: 0.25, 3: 0.06, 4: 0.012, 8: 1e-4}
 """What nearest rounding of Gaussian groups stays under. A zero that is off by one gives 13 times as much."""
 
@@ -114,7 +120,7 @@ def llama(tmp_path):
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_every_width_lands_in_the_sources_own_layers(tmp_path, format, symmetric):
     source = make_model(tmp_path / "source", "qwen3_moe")
-    folder = export(source, format, symmetric=symmetric)
+    folder = export(source, format, recipe=SYMMETRIC if symmetric else MIXED)
     assert_is_the_source_rounded(folder, tensors_of(source))
     found = widths(folder)
     assert [found[f"model.layers.{i}.mlp.experts.3.down_proj"] for i in (0, 1)] == [3, 2]
@@ -237,6 +243,55 @@ def test_refusals_leave_nothing_behind(llama, options, words):
     assert [path.name for path in llama.parent.iterdir()] == ["source"]
 
 
+@pytest.mark.parametrize("format, least", [("gptq", 4), ("auto-round", 3)])
+def test_for_vllm_the_layers_that_it_joins_share_their_finest_format(tmp_path, notices, format, least):
+    source = make_model(tmp_path / "source", "qwen3_moe")
+    recipe = {
+        "*_proj": 3,
+        "*.0.*k_proj": 8,
+        "*.1.*v_proj": 16,
+        "*.1.*down_proj": {"bits": 4, "group_size": 32},
+    }
+    folder = export(source, format, recipe=recipe, vllm=True)
+    assert "One layer in vLLM" in notices() and "vLLM will not" not in notices()
+    assert_is_the_source_rounded(folder, tensors_of(source))
+
+    def formats(block, *names):
+        return {stated(settings_of(folder), f"model.layers.{block}.{name}_proj") for name in names}
+
+    qkv, experts = [f"self_attn.{n}" for n in "qkv"], [f"mlp.experts.2.{n}" for n in ("gate", "up", "down")]
+    assert (formats(0, *qkv), formats(1, *qkv)) == ({(8, 64, True)}, {None})
+    assert (formats(0, "self_attn.o", *experts), formats(1, *experts)) == (
+        {(least, 64, True)},
+        {(4, 32, True)},
+    )
+
+
+def test_an_architecture_that_vllm_cannot_read_is_refused_for_it(tmp_path):
+    with pytest.raises(MlxqError, match="vLLM could not load"):
+        export(make_model(tmp_path / "source", "gpt_oss"), recipe="4bit", vllm=True)
+
+
+def test_an_autoround_config_gives_its_widths_where_it_applies(tmp_path):
+    def under_decoder(code):
+        trunk = "self.args, self.model = args, nn.Module()\n        self.model.decoder = Trunk(args)"
+        return code.replace("self.model.", "self.model.decoder.").replace(
+            "self.args, self.model = args, Trunk(args)", trunk
+        )
+
+    source = make_own_model(tmp_path / "source", under_decoder)
+    blocks = ["model.encoder.layers", "model.decoder.layers"]
+    kept = {f"{block}.1.self_attn.o_proj": {"bits": 16, "data_type": "float"} for block in blocks}
+    config = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "sym": True, "extra_config": kept}
+    config["block_name_to_quantize"] = ",".join(blocks)
+    folder = export(source, "auto-round", recipe=config, trust_remote_code=True)
+    assert {stated(settings_of(folder), layer) for layer in decoded(folder)} == {(4, 32, True)}
+    single = {
+        layer.removeprefix("model.decoder.layers.") for layer in decoded(folder) if "experts" not in layer
+    }
+    assert single == {"0.self_attn.qkv_proj", "0.self_attn.o_proj", "1.self_attn.qkv_proj"}
+
+
 def test_an_mlx_folder_is_sent_back_to_its_original(llama):
     mlxq.quantize(llama, "4bit", llama.with_name("mlx"), method="rtn")
     with pytest.raises(MlxqError, match="original"):
@@ -256,7 +311,7 @@ def test_a_saliency_report_gives_its_widths(llama):
 
 def test_an_exports_config_as_the_recipe_repeats_it(tmp_path):
     source = make_model(tmp_path / "source", "qwen3_moe")
-    first = export(source, "auto-round", symmetric=True)
+    first = export(source, "auto-round", recipe=SYMMETRIC)
     again = export(source, "auto-round", "again", recipe=first / "config.json")
     assert settings_of(again) == settings_of(first)
     np.testing.assert_equal(decoded(again), decoded(first))
@@ -270,16 +325,16 @@ def test_a_model_with_its_own_code_takes_it_along(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "format, recipe, symmetric, loaders",
+    "format, recipe, vllm, loaders",
     [
         ("gptq", {"*_proj": 4}, True, {"GPTQModel", "transformers", "vLLM"}),
         ("gptq", {"*_proj": 4}, False, {"GPTQModel", "transformers"}),
         ("gptq", {"*_proj": 4, "*down_proj": 8}, True, {"GPTQModel", "vLLM"}),
-        ("auto-round", {"*_proj": 4, "*q_proj": 8}, True, {"transformers"}),
+        ("auto-round", SYMMETRIC | {"*.1.*q_proj": {"bits": 4, "symmetric": True}}, False, {"transformers"}),
     ],
 )
-def test_the_card_names_the_loaders_of_these_widths(llama, format, recipe, symmetric, loaders):
-    card = (export(llama, format, recipe=recipe, symmetric=symmetric) / "README.md").read_text()
+def test_the_card_names_the_loaders_of_these_widths(llama, format, recipe, vllm, loaders):
+    card = (export(llama, format, recipe=recipe, vllm=vllm) / "README.md").read_text()
     assert set(re.findall(r"^\| (\w+) \| Should", card, re.M)) == loaders
     assert ("vllm serve" in card) == ("vLLM" in loaders)
 

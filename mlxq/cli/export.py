@@ -25,7 +25,9 @@ _FINDINGS_SHOWN = 20
 @options.recipe
 @options.bits
 @options.group_size
-@click.option("--symmetric", is_flag=True, help="Put every zero point in the middle, as vLLM needs.")
+@click.option(
+    "--vllm", is_flag=True, help="Change the recipe to what vLLM loads: symmetric, and q, k and v alike."
+)
 @options.measuring
 @click.option(
     "--keep",

@@ -22,7 +22,7 @@ def export(
     recipe: RecipeLike | None = None,
     bits: int | None = None,
     group_size: int | None = None,
-    symmetric: bool = False,
+    vllm: bool = False,
     method: str | None = None,
     calibration: Files = (),
     calibration_tokens: int | None = None,
@@ -36,7 +36,7 @@ def export(
     """Write `model` into the folder `output` in another tool's format, and return that folder.
 
     `gptq` and `auto-round` take a recipe and the arguments of `quantize`, and go on after a stop as it
-    does. `symmetric` puts every zero point in the middle of its grid, as vLLM needs.
+    does. `vllm` changes the recipe to what vLLM loads: symmetric grids, and one for the layers it joins.
 
     `tq4_1s`, `tq3_1s` and `int8` take a folder, a Hub id or one safetensors file, of any architecture, and
     round every tensor that no pattern in `keep` names.
@@ -55,12 +55,12 @@ def export(
         options = Options(
             choose_method(method, rules), calibration, calibration_tokens, parse_memory(max_memory)
         )
-        export_container(source, rules, output, layout, symmetric, options, force, progress)
+        export_container(source, rules, output, layout, vllm, options, force, progress)
         return output
     if layout not in FORMATS:
         known = ", ".join([*WRITERS, *FORMATS])
         raise MlxqError(f"There is no export format {format!r}. Choose one of {known}.")
-    grid = {"recipe": recipe, "bits": bits, "group_size": group_size, "symmetric": symmetric}
+    grid = {"recipe": recipe, "bits": bits, "group_size": group_size, "vllm": vllm}
     text = {"calibration": calibration, "calibration_tokens": calibration_tokens}
     given = {**grid, "method": method, **text, "max_memory": max_memory}
     if unused := [name for name, value in given.items() if value]:

@@ -19,6 +19,7 @@ from mlxq.checkpoint.writers.container import WRITERS, Container
 from mlxq.checkpoint.writers.loaders import loader_notes, obstacles
 from mlxq.checkpoint.writers.placement import Placement
 from mlxq.errors import MlxqError
+from mlxq.jobs.estimate import Estimate
 from mlxq.jobs.folder import grids_of
 from mlxq.jobs.inputs import Options, PathLike
 from mlxq.jobs.quantize import Run, build, check_output
@@ -33,6 +34,7 @@ class ContainerRun(Run):
 
     format: str
     placement: Placement
+    vllm: bool
 
     def _container(self, plan: Plan) -> Container:
         if not (grids := grids_of(plan)):
@@ -55,13 +57,16 @@ class ContainerRun(Run):
     def notes(self) -> list[str]:
         return [*self.plan.notes, *loader_notes(self.format, self._planned.layers)]
 
-    @property
-    def disk(self) -> int:
+    @cached_property
+    def estimate(self) -> Estimate:
         # The solver's scales and biases are float32, which the plan does not know.
         groups = sum(row.module.size // row.grid.group_size for row in self.plan.rows if row.grid)
-        return super().disk + 4 * groups + self._planned.nbytes
+        solving = super().estimate
+        return replace(solving, disk=solving.disk + 4 * groups + self._planned.nbytes)
 
     def check_first(self, space: Workspace) -> None:
+        if self.vllm and (why := obstacles(self.format, self._planned.layers)["vLLM"]):
+            raise MlxqError(f"vLLM could not load this model: {why}. Leave out {argument('vllm', True)}.")
         super().check_first(space)
         # Empty shards have zeros of 0 and no order of groups, which only this form of the format allows.
         grids = {path: replace(grid, symmetric=False) for path, grid in grids_of(self.plan).items()}
@@ -119,12 +124,12 @@ def export_container(
     rules: Recipe | None,
     output: PathLike,
     format: str,
-    symmetric: bool,
+    vllm: bool,
     options: Options,
     force: bool,
     progress: Progress,
 ) -> None:
-    """`format` is a key of `WRITERS`. `symmetric` overrides the recipe."""
+    """`format` is a key of `WRITERS`."""
     name = WRITERS[format].NAME
     if options.method == "distilled":
         raise MlxqError(
@@ -138,11 +143,11 @@ def export_container(
     path = check_output(output, source, force)
     layout = survey(source)
     placement = Placement(source, layout)
-    plan = constrain(make_plan(rules, layout), placement, name, symmetric)
+    plan = constrain(make_plan(rules, layout), placement, format, vllm)
 
     def adapt(run: Run) -> Run:
         shared = {field.name: getattr(run, field.name) for field in fields(run)}
-        return ContainerRun(**shared, format=format, placement=placement)
+        return ContainerRun(**shared, format=format, placement=placement, vllm=vllm)
 
     with workspace(path) as space:
         build(source, plan, rules, options, space, force, progress, adapt)

@@ -3,7 +3,9 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from mlxq.checkpoint.writers.integers import BITS, MULTIPLE, block_list
+from mlxq.checkpoint.writers.container import WRITERS
+from mlxq.checkpoint.writers.integers import BITS, MULTIPLE, block_list, joined_name
+from mlxq.checkpoint.writers.loaders import VLLM_BITS
 from mlxq.checkpoint.writers.placement import Placement, Unit
 from mlxq.grid import Grid
 from mlxq.layout import ModuleInfo
@@ -27,10 +29,27 @@ def _obstacle(module: ModuleInfo, unit: Unit | None) -> str | None:
     return None
 
 
-def _held(grid: Grid, symmetric: bool) -> Grid:
+def _held(grid: Grid, widths: tuple[int, ...], symmetric: bool) -> Grid:
     """The nearest grid of the format that has no fewer bits."""
-    bits = min(bits for bits in BITS if bits >= grid.bits)
+    bits = min(bits for bits in widths if bits >= grid.bits)
     return Grid(bits, max(grid.group_size, 32), symmetric=symmetric or grid.symmetric, integer_zero=True)
+
+
+def _change(asked: Grid, grid: Grid, name: str) -> str | None:
+    if asked.mode != "affine":
+        return f"{name} has no {asked.mode}, so {grid.bits}-bit integers stand in for it"
+    if asked.bits != grid.bits:
+        lower = " (ask for 4 to save space)" if grid.bits == 8 else ""
+        return f"{name} has no {asked.bits}-bit format, so {grid.bits} bits stand in{lower}"
+    return None
+
+
+def _joined_by_vllm(units: list[Unit]) -> list[tuple[str, ...]]:
+    paths: dict[str, tuple[str, ...]] = defaultdict(tuple)
+    for unit in units:
+        for joined in dict.fromkeys(map(joined_name, unit.layers)):
+            paths[joined] += unit.paths
+    return list(paths.values())
 
 
 def _shared(rows: list[Row]) -> list[Row]:
@@ -46,8 +65,9 @@ def _shared(rows: list[Row]) -> list[Row]:
     return [Row(row.module, finest, row.lossless, row.rule) for row in rows]
 
 
-def constrain(plan: Plan, placement: Placement, name: str, symmetric: bool) -> Plan:
-    """`plan` on grids of integer zeros, with a note on each change. `name` is the format's, for people."""
+def constrain(plan: Plan, placement: Placement, format: str, vllm: bool) -> Plan:
+    """`plan` on grids of integer zeros, with a note on each change. With `vllm`, only on those it loads."""
+    name = WRITERS[format].NAME
     units = {path: unit for unit in placement.units for path in unit.paths}
     remarks: dict[str, list[str]] = defaultdict(list)
     rows = {row.module.path: row for row in plan.rows}
@@ -58,23 +78,19 @@ def constrain(plan: Plan, placement: Placement, name: str, symmetric: bool) -> P
             remarks[f"Left unquantized in {name}, since {obstacle}"].append(path)
             rows[path] = Row(row.module, None, rule=row.rule)
             continue
-        grid = _held(row.grid, symmetric)
-        if row.grid.mode != "affine":
-            remarks[f"{name} has no {row.grid.mode}, so {grid.bits}-bit integers stand in for it"].append(
-                path
-            )
-        elif grid.bits != row.grid.bits:
-            lower = " (ask for 4 to save space)" if grid.bits == 8 else ""
-            remarks[f"{name} has no {row.grid.bits}-bit format, so {grid.bits} bits stand in{lower}"].append(
-                path
-            )
+        grid = _held(row.grid, VLLM_BITS[format] if vllm else BITS, vllm)
+        if change := _change(row.grid, grid, f"vLLM's {name}" if vllm else name):
+            remarks[change].append(path)
         rows[path] = replace(row, grid=grid)
-    for unit in (unit for unit in placement.units if len(unit.paths) > 1):
-        for path, row in zip(unit.paths, _shared([rows[path] for path in unit.paths]), strict=True):
-            if row.grid != rows[path].grid:
-                remarks["One layer in the source, so the finest format of its parts holds for all"].append(
-                    path
-                )
-            rows[path] = row
+    wholes = {"the source": [unit.paths for unit in placement.units]}
+    if vllm:
+        wholes["vLLM"] = _joined_by_vllm(placement.units)
+    for where, layers in wholes.items():
+        remark = f"One layer in {where}, so the finest format of its parts holds for all"
+        for paths in (paths for paths in layers if len(paths) > 1):
+            for path, row in zip(paths, _shared([rows[path] for path in paths]), strict=True):
+                if row.grid != rows[path].grid:
+                    remarks[remark].append(path)
+                    rows[path] = row
     notes = [f"{remark}: {name_paths(paths, list(rows))}." for remark, paths in remarks.items()]
     return Plan(plan.layout, tuple(rows.values()), (*plan.notes, *notes))

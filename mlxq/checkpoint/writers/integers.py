@@ -71,6 +71,14 @@ def block_list(name: str) -> str | None:
     return match[1] if (match := _IN_BLOCK.match(name)) else None
 
 
+def joined_name(name: str) -> str:
+    """The name of the one layer that vLLM makes of this one and its like, or else its own."""
+    if _EXPERT.fullmatch(name):
+        return name.rsplit(".", 2)[0]
+    parent, _, leaf = name.rpartition(".")
+    return next((f"{parent}.{joined}" for joined, parts in FUSED.items() if leaf in parts), name)
+
+
 @dataclass(frozen=True)
 class Layers:
     """The grid of each matrix in the blocks, or None if it stays as it is, and of a quantized head."""

@@ -1,12 +1,14 @@
 """Which loaders take a GPTQ or AutoRound checkpoint, and why the others do not.
 
-vLLM's limits are read from the source of 0.35. `scripts/check_exports.py` tries the rest.
+vLLM's limits are read from the source of 0.36. `scripts/check_exports.py` tries the rest.
 """
 
 from collections.abc import Iterator
 
-from mlxq.checkpoint.writers.integers import BITS, FUSED, Layers
+from mlxq.checkpoint.writers.integers import BITS, Layers, joined_name
 from mlxq.wording import argument
+
+VLLM_BITS = {"gptq": (4, 8), "auto-round": BITS}
 
 _INTERLEAVED = "it mixes up the gate and up projections of this architecture's experts"
 
@@ -18,14 +20,10 @@ def _vllm(layers: Layers, widths: tuple[int, ...]) -> Iterator[str]:
         yield f"it has kernels for {' or '.join(map(str, odd))} bits only in the auto-round format"
     if not layers.symmetric:
         yield "it takes only symmetric weights"
-    for block, grids in layers.experts.items():
-        if len(set(grids.values())) > 1:
-            yield f"it needs one format for all projections of a block's experts, and {block} has several"
+    firsts: dict[str, str] = {}
     for name, grid in layers.grids.items():
-        parent, _, leaf = name.rpartition(".")
-        for others in (parts[1:] for parts in FUSED.values() if parts[0] == leaf):
-            if unlike := [other for other in others if layers.grids.get(f"{parent}.{other}", grid) != grid]:
-                yield f"it joins {name} and {unlike[0]} into one layer, and their formats differ"
+        if grid != layers.grids[first := firsts.setdefault(joined_name(name), name)]:
+            yield f"it joins {first} and {name} into one layer, and their formats differ"
 
 
 def _auto_round(layers: Layers) -> Iterator[str]:
@@ -57,10 +55,10 @@ def _optimum(layers: Layers) -> Iterator[str]:
 def obstacles(format: str, layers: Layers) -> dict[str, str | None]:
     """Each loader of the format, and the first reason why it would not load these layers."""
     found = (
-        {"GPTQModel": _gptqmodel(layers), "transformers": _optimum(layers), "vLLM": _vllm(layers, (4, 8))}
+        {"GPTQModel": _gptqmodel(layers), "transformers": _optimum(layers)}
         if format == "gptq"
-        else {"transformers": _auto_round(layers), "vLLM": _vllm(layers, BITS)}
-    )
+        else {"transformers": _auto_round(layers)}
+    ) | {"vLLM": _vllm(layers, VLLM_BITS[format])}
     return {loader: next(reasons, None) for loader, reasons in found.items()}
 
 
@@ -68,6 +66,6 @@ def loader_notes(format: str, layers: Layers) -> list[str]:
     """What the user is told before the work."""
     found = obstacles(format, layers)
     notes = [f"{loader} will not load this checkpoint: {why}." for loader, why in found.items() if why]
-    if not layers.symmetric:
-        notes.append(f"For symmetric weights pass {argument('symmetric', True)}. They cost some quality.")
+    if found["vLLM"] and layers.architecture != "gpt_oss":
+        notes.append(f"To have the recipe changed to what vLLM takes, pass {argument('vllm', True)}.")
     return notes
