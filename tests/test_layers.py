@@ -10,7 +10,7 @@ import mlxq
 ROWS = [
     {"cli"},
     {"jobs"},
-    {"methods"},
+    {"methods", "distil"},
     {"measure"},
     {"presentation", "runtime"},
     {"corpus"},

@@ -38,6 +38,25 @@ class SourceReport(TypedDict):
     digest: str
 
 
+class DistillationReport(TypedDict):
+    tokens: int
+    written_tokens: int
+    """Of `tokens`, those that the quantized model wrote."""
+    steps: int
+    rates: dict[str, float]
+    held_out_tokens: int
+    kl_before: float
+    kl_after: float
+    """On the held-out tokens, for the state that was kept."""
+    best_tokens: int
+    """The tokens that this state had seen. With 0, it is the calibrated start."""
+    checks: list[list[float]]
+    """The tokens trained on and the held-out KL, at each check."""
+    diverged: bool
+    tensors: list[str]
+    """The unquantized tensors that changed."""
+
+
 class Report(TypedDict):
     format_version: int
     source: SourceReport
@@ -63,6 +82,7 @@ class Report(TypedDict):
     parts: NotRequired[dict[str, int]]
     """The bytes of each of `vision`, `audio` and `mtp` that the folder holds."""
     text_only: NotRequired[bool]
+    distillation: NotRequired[DistillationReport]
     export: NotRequired[dict[str, Any]]
     """A GPTQ or AutoRound folder's `format`, and for each of its `loaders` None or why it would fail."""
 

@@ -8,6 +8,7 @@ import json
 import os
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -113,20 +114,30 @@ class ShardWriter:
         return self._folder / f"{shard}.part"
 
     def _recover(self) -> None:
-        kept = 0
         self._journal.touch()
-        for line in self._journal.read_bytes().splitlines(keepends=True):
-            try:
-                record = json.loads(line)
-            except ValueError:
-                break
-            checks = record["checks"].items()
-            if not line.endswith(b"\n") or any(zlib.crc32(self._bytes(name)) != crc for name, crc in checks):
-                break
-            self.steps.append(record["step"])
+        lines = [
+            line for line in self._journal.read_bytes().splitlines(keepends=True) if line.endswith(b"\n")
+        ]
+        records = []
+        with suppress(ValueError):
+            for line in lines:
+                records.append(json.loads(line))
+        # `reopen` excuses a tensor from its checksum only if all that came before is whole.
+        while (whole := self._whole(records)) < len(records):
+            del records[whole:]
+        for record in records:
+            self.steps += [record["step"]] if "step" in record else []
             self._written.update(record["checks"])
-            kept += len(line)
-        os.truncate(self._journal, kept)
+        os.truncate(self._journal, sum(map(len, lines[: len(records)])))
+
+    def _whole(self, records: list[dict[str, Any]]) -> int:
+        """How many of the first `records` match the shards."""
+        reopened = {name: i for i, record in enumerate(records) for name in record.get("reopened", ())}
+        for i, record in enumerate(records):
+            due = ((name, crc) for name, crc in record["checks"].items() if reopened.get(name, -1) < i)
+            if any(zlib.crc32(self._bytes(name)) != crc for name, crc in due):
+                return i
+        return len(records)
 
     def _bytes(self, name: str) -> bytes:
         shard, offset = self._places[name]
@@ -155,6 +166,11 @@ class ShardWriter:
         for shard in {shard for shard, _ in self._places.values()}:
             tensors.update(mx.load(str(self._part(shard)), format="safetensors"))  # type: ignore[arg-type]
         return {name: tensors[name] for name in self._written}
+
+    def reopen(self, names: Sequence[str]) -> None:
+        """Let finished tensors be written again. Until the next commit, a later run must do that too."""
+        with self._journal.open("a") as file:
+            file.write(json.dumps({"reopened": list(names), "checks": {}}) + "\n")
 
     def commit(self, step: dict[str, Any]) -> None:
         """Mark the tensors written since the last commit as finished."""

@@ -39,6 +39,8 @@ def _attention(
     if {q.dtype, k.dtype, v.dtype} != {mx.float32} or any(value is not None for value in more.values()):
         return _stock_attention(q, k, v, scale=scale, mask=mask, **more)
     queries, keys = q.shape[2], k.shape[2]
+    if mask is None and queries == 1:
+        return numpy_ops.attention_of_one(q * scale, k, v)
     if mask is None:
         mask = mx.zeros((1, 1))
     elif isinstance(mask, str):

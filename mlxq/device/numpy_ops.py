@@ -90,6 +90,14 @@ def _(primals: tuple[mx.array, ...], cotangent: mx.array, _: mx.array) -> tuple[
     return results
 
 
+def attention_of_one(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+    """`attention` for one query a window and no bias, as in decoding. It has no gradient."""
+    mx.eval(q, k, v)
+    p = np.asarray(q).reshape(*k.shape[:2], -1, q.shape[-1]) @ np.asarray(k).swapaxes(-1, -2)
+    np.exp(p - p.max(-1, keepdims=True), out=p)
+    return mx.array(p @ np.asarray(v) / p.sum(-1, keepdims=True)).reshape(*q.shape[:-1], -1)
+
+
 def softmax_and_log(logits: mx.array) -> tuple[mx.array, mx.array]:
     rows = np.asarray(logits).reshape(-1, logits.shape[-1])
     (probabilities, p), (logarithms, log) = _blank(rows.shape), _blank(rows.shape)

@@ -8,6 +8,7 @@ from mlxq.checkpoint.source import Source
 from mlxq.corpus.tokens import WINDOW
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
+from mlxq.jobs.distillation import Distillation, prepare_distillation
 from mlxq.jobs.inputs import CalibrationText, Options, calibration_text
 from mlxq.jobs.pictures import Pictures
 from mlxq.jobs.rounding import Rounder
@@ -31,20 +32,26 @@ class Calibration:
     excluded: dict[str, str]
     """The modules that would be calibrated if they could, and why they cannot."""
     pictures: Pictures | None = None
+    distillation: Distillation | None = None
 
     @property
     def header(self) -> dict[str, Any]:
         """The `$` keys of the resolved recipe that are known before the work."""
-        return {}
+        return self.distillation.header if self.distillation else {}
 
     def fingerprint(self) -> list[Any]:
         """Everything but `header` that decides the bytes which `write` gives."""
-        return self.text.fingerprint() + ([self.pictures.digest] if self.pictures else [])
+        images = [self.pictures.digest] if self.pictures else []
+        return (
+            self.text.fingerprint() + images + (self.distillation.fingerprint() if self.distillation else [])
+        )
 
     def write(self, rounder: Rounder, folder: Path, progress: Progress) -> dict[str, Any]:
         """Round `paths`, with saved states in `folder`. Returns the `$` keys that the work has settled."""
         windows = self.text.windows(self.source, folder, progress)
         rounder.write_calibrated(self.schedule, windows, folder, self.tuned, self.pictures)
+        if self.distillation:
+            self.distillation.write(rounder, folder, progress)
         images = {"images": len(self.pictures.inputs)} if self.pictures else {}
         return {"$calibration": self.text.record(windows) | images}
 
@@ -68,6 +75,8 @@ def prepare_calibration(
 ) -> Calibration | None:
     """Read the text and trace the model, or return None if nothing in `plan` is to be calibrated."""
     if options.method == "rtn" or not (wanted := _wanted(plan, source)):
+        if options.method == "distilled":
+            notice(f"The recipe rounds nothing to {MOST_BITS} bits or fewer, so there is nothing to distil.")
         return None
     recorded, tuned = dict(recipe.calibration) if recipe else {}, options.method == "tuned"
     settings = dict(recipe.tuning) if recipe and tuned else {}
@@ -90,4 +99,8 @@ def prepare_calibration(
         for path, grid in wanted.items()
         if grid.mode != "affine"
     }
-    return Calibration(source, plan, walk, text, tuned, set(wanted) - set(excluded), excluded, pictures)
+    paths, distillation = set(wanted) - set(excluded), None
+    if options.method == "distilled":
+        tuned = not walk.banks  # feedback across rows gains nothing on experts, and is slow there
+        distillation = prepare_distillation(source, plan, walk, wanted, text, recipe, options)
+    return Calibration(source, plan, walk, text, tuned, paths, excluded, pictures, distillation)

@@ -11,12 +11,14 @@ from typing import Any
 
 from mlxq.checkpoint.location import side_files
 from mlxq.checkpoint.source import Source
+from mlxq.corpus.tokens import window_length
 from mlxq.device import on_cpu
 from mlxq.errors import MlxqError
-from mlxq.jobs.inputs import CALIBRATION_TOKENS, Options, as_list
+from mlxq.jobs.inputs import CALIBRATION_TOKENS, DISTIL_TOKENS, Options, as_list
 from mlxq.jobs.stages import Shapes, Stage, is_calibrated
 from mlxq.progress import notice
 from mlxq.recipe import Plan, Recipe
+from mlxq.runtime.footprint import Footprint
 from mlxq.walk.budget import Budget
 from mlxq.wording import argument, size_text
 
@@ -99,15 +101,24 @@ def _stages(
     )
     calibrating = making and options.method != "rtn" and any(map(is_calibrated, plan.rows))
     names = as_list(options.calibration) or [recorded.get("text", "")]
+    distilling = calibrating and options.method == "distilled"
+    tuned = options.method == "tuned" or (distilling and not shapes.routed)
     wanted: list[tuple[bool, Callable[[Budget], Stage]]] = [
         ((searching or calibrating) and "self" in names, shapes.writing),
         (searching, partial(shapes.gradients, covariances=False)),
         (searching, shapes.trying),
         (making, shapes.reading),
-        (calibrating and options.method == "tuned", partial(shapes.gradients, covariances=True)),
+        (calibrating and tuned, partial(shapes.gradients, covariances=True)),
         (calibrating, shapes.calibrating),
     ]
-    return [stage for needed, stage in wanted if needed]
+    stages = [stage for needed, stage in wanted if needed]
+    if distilling:
+        tokens = options.distil_tokens or (recipe.distillation if recipe else {}).get("tokens", DISTIL_TOKENS)
+        footprint = Footprint(source.load(shapes_only=True), plan.layout, source.config)
+        cache, _ = footprint.at(window_length(source.config))
+        stages.append(partial(shapes.student_writing, tokens=tokens, cache_bytes=cache))
+        stages += [partial(stage, tokens=tokens) for stage in (shapes.labelling, shapes.distilling)]
+    return stages
 
 
 def _refusal(name: str, least: int, options: Options, limit: int) -> str:
@@ -116,7 +127,9 @@ def _refusal(name: str, least: int, options: Options, limit: int) -> str:
         cause = f"this machine has {size_text(limit)} to give. To try all the same, with swap, give {enough}"
     else:
         cause = f"{argument('max_memory')} allows {size_text(limit)}. Give {enough} or more"
-    if "self" in as_list(options.calibration):
+    if options.method == "distilled":
+        lighter = f", or {argument('method', 'calibrated')}: distillation holds the whole quantized model"
+    elif "self" in as_list(options.calibration):
         lighter = f", or other text: {argument('calibration', 'self')} needs the whole model in memory"
     else:
         lighter = f", or {argument('method', 'rtn')} with a recipe" * (options.method != "rtn")

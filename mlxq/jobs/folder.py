@@ -54,7 +54,10 @@ def stage_side_files(source: Source, plan: Plan, folder: Path) -> None:
 
 
 def _solved(steps: list[dict[str, Any]]) -> dict[str, Any]:
-    return {path: figures for step in steps for path, figures in step["modules"].items()}
+    solved: dict[str, Any] = {}
+    for step in steps:
+        solved |= {path: solved.get(path, {}) | figures for path, figures in step["modules"].items()}
+    return solved
 
 
 def _closing_notes(
@@ -142,6 +145,8 @@ def make_report(
         "parts": plan.part_bytes,
         "text_only": source.text_only,
     }
+    if steps and "distillation" in steps[-1]:
+        report["distillation"] = steps[-1]["distillation"]
     return cast(Report, report)
 
 

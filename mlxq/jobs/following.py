@@ -11,6 +11,7 @@ from typing import ParamSpec, TypeVar, cast
 import mlx.core as mx
 
 from mlxq.checkpoint.source import Source
+from mlxq.distil.stages import Setup, distil
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
 from mlxq.jobs.launch import Order, exchange_json, identity, leading, rank_faults
@@ -42,11 +43,13 @@ def _open(ranks: Ranks, order: Order, trust_remote_code: bool) -> Source | None:
 
 
 def _join(ranks: Ranks, order: Order, source: Source) -> None:
-    walk, windows = schedule(subject_of(source)), mx.array(order["windows"])
+    walk, windows = schedule(subject_of(source)), mx.array(order.get("windows", []))
     with TemporaryDirectory(prefix="mlxq-") as name:
         resources = Resources(Budget(min(order["budget"], Budget.default().limit)), Path(name), ranks)
         if order["task"] == "search":
             harms_on(source, walk, windows, order["calibrated"], resources, silent)
+        elif order["task"] == "distil":
+            distil(walk, Setup.from_json(order["setup"]), {}, resources, silent)
         else:
             grids = {path: Grid(**grid) for path, grid in order["grids"].items()}
             deque(calibration_steps(source, walk, windows, grids, {}, order["tuned"], resources, silent), 0)

@@ -13,6 +13,7 @@ from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.source import Source
 from mlxq.corpus import tokens
 from mlxq.corpus.images import split_images
+from mlxq.corpus.records import Document
 from mlxq.corpus.selfwritten import continue_windows
 from mlxq.errors import MlxqError
 from mlxq.grid import AFFINE_GROUPS
@@ -27,6 +28,7 @@ Files = PathLike | Sequence[PathLike]
 RecipeLike = PathLike | Mapping[str, Any]
 
 CALIBRATION_TOKENS = 16384
+DISTIL_TOKENS = 131072
 BITS = (2, 3, 4, 5, 6, 8)
 """The widths that have a bundled recipe."""
 
@@ -44,10 +46,9 @@ class Options:
     train_routers: bool = False
 
     def __post_init__(self) -> None:
-        if self.calibration_tokens is not None and self.calibration_tokens < 1:
-            raise MlxqError(
-                f"{argument('calibration_tokens')} is {self.calibration_tokens}. Give a positive number."
-            )
+        for name in ("calibration_tokens", "distil_tokens"):
+            if (count := getattr(self, name)) is not None and count < 1:
+                raise MlxqError(f"{argument(name)} is {count}. Give a positive number.")
         if self.method != "distilled" and (self.distil_tokens is not None or self.train_routers):
             unused = argument("train_routers" if self.train_routers else "distil_tokens")
             notice(f"{unused} counts only with {argument('method', 'distilled')}, so it is not used.")
@@ -145,6 +146,8 @@ class CalibrationText:
     """The `sha256` that a recipe records of the tokens that it was calibrated on."""
     images: Sequence[Path] = ()
     """The image files that were given with the text."""
+    documents: Sequence[list[Document]] = ()
+    """All that was read, file by file."""
 
     @property
     def size(self) -> int:
@@ -213,7 +216,8 @@ def calibration_text(
         seeds = tokens.to_windows(bundled, tokenizer, min(count, tokens.BUNDLED_TOKENS), length)
         seeds = seeds[mx.arange(max(1, count // seeds.shape[1])) % len(seeds)]
     kind = "files" if files else "self" if own else "bundled"
-    text = CalibrationText(kind, windows, seeds, None if extra else recorded.get("sha256"), images)
+    expected = None if extra else recorded.get("sha256")
+    text = CalibrationText(kind, windows, seeds, expected, images, files or bundled)
     if windows is not None and seeds is None:
         text.compare(windows)
     return text

@@ -59,6 +59,8 @@ class Run:
             images = calibration.pictures.tokens if calibration.pictures else 0
             options = replace(options, calibration_tokens=calibration.text.size + images)
             options = replace(options, calibration="self") if calibration.text.seeds is not None else options
+            if calibration.distillation:
+                options = replace(options, distil_tokens=calibration.distillation.text.tokens)
         else:
             options = Options("rtn", max_memory=options.max_memory)
         return cls(source, plan, header, calibration, options)

@@ -13,6 +13,9 @@ from typing import Any
 
 from mlxq.corpus.tokens import window_length
 from mlxq.device import on_cpu
+from mlxq.distil.labels import PASS_TOKENS
+from mlxq.distil.text import STEP_TOKENS
+from mlxq.distil.writing import writing_sizes
 from mlxq.layout import ModuleInfo
 from mlxq.methods.tuned import GRADIENT_TOKENS
 from mlxq.recipe import Plan, Row
@@ -89,7 +92,7 @@ class Shapes:
         self._words = max((row.module.shape[0] for row in self._outside), default=1)
         self._widest = max((max(m.shape[-2:]) * self._fan(m) for m in inner), default=1)
         self._active = sum(math.prod(m.shape[-2:]) * self._fan(m) for m in inner)
-        self._routed = any(module.role == "experts" and len(module.shape) > 2 for module in inner)
+        self.routed = any(module.role == "experts" and len(module.shape) > 2 for module in inner)
         self._stored = sum(row.module.nbytes(None) for row in plan.rows)
 
     def _fan(self, module: ModuleInfo) -> int:
@@ -126,7 +129,7 @@ class Shapes:
         block = max((sum(row.module.size for row in rows) for rows in self._blocks), default=0)
         decoded = min(budget.held, roles * _FLOAT * block) + 2 * _FLOAT * min(largest, budget.piece)
         one = _FLOAT * self._batch(tokens) * (4 * self._widest + 8 * self._width + self._heads * self._window)
-        if self._routed:
+        if self.routed:
             outputs = _FLOAT * tokens * self._width * self._top_k
             waiting = 3 * min(outputs, max(budget.held, 2 * block), budget.work // 3)
             waiting += roles * _FLOAT * tokens * self._width
@@ -235,3 +238,67 @@ class Shapes:
         return Stage(
             weights, 0, flops, turns * self._active / 4, 40 * turns * len(self._blocks), self._stored
         )
+
+    def _student(self) -> int:
+        return self.plan.nbytes - sum(self.plan.part_bytes.values())
+
+    def student_writing(self, budget: Budget, tokens: int, cache_bytes: int) -> Stage:
+        """Text for distillation, from the quantized model. One window's KV cache takes `cache_bytes`."""
+        rows = [row for rows in (*self._blocks, self._outside) for row in rows]
+        at_once, caches, decoded = writing_sizes(sum(r.module.size for r in rows), cache_bytes, budget)
+        block = max(sum(row.module.size for row in rows) for rows in (*self._blocks, self._outside))
+        groups = sum(row.module.size // row.grid.group_size for row in rows if row.grid)
+        weights = self._student() + on_cpu() * (2 * _FLOAT * groups + decoded + 3 * _FLOAT * block)
+        windows = min(at_once, -(-tokens // self._window))
+        memory = weights + windows * (caches / at_once + 6 * _FLOAT * self._words)
+        turns, flops = tokens / windows, 2 * tokens * (self._active + self._words * self._width)
+        steps = tokens * (cache_bytes / 4 + 20 * self._words) + turns * self._active / 4
+        return Stage(self._with_cache(budget, memory), 0, flops, steps, 40 * turns * len(self._blocks))
+
+    def labelling(self, budget: Budget, tokens: int) -> Stage:
+        """The source's pass over that text, while the quantized model waits in memory."""
+        at_once = min(tokens, PASS_TOKENS)
+        states, labels = _FLOAT * self._width * at_once, _FLOAT * self._width * tokens
+        block = max((self._resident(rows, False) for rows in self._blocks), default=0)
+        weights = self._student() + block + self._resident(self._outside, False)
+        memory = weights + min(states, budget.states) + self._forward(budget, self._batch(at_once), 1)
+        steps = (
+            tokens * len(self._blocks) * (8 * self._widest + 20 * self._width + self._heads * self._window)
+        )
+        traffic = self._stored * -(-tokens // at_once) + labels
+        launches = 100 * len(self._blocks) * tokens / self._batch(at_once)
+        return Stage(
+            self._with_cache(budget, memory),
+            labels + states,
+            2 * tokens * self._active,
+            steps,
+            launches,
+            traffic,
+        )
+
+    def distilling(self, budget: Budget, tokens: int) -> Stage:
+        """Training, which holds the quantized model, Adam's state, the source's head and one block's work."""
+        trained = [row for rows in (*self._blocks, self._outside) for row in rows if is_calibrated(row)]
+        values = sum(2 * row.module.size // row.grid.group_size for row in trained if row.grid)
+        ends = self._resident(self._outside, False) + sum(
+            _FLOAT * (row.module.size * (5 if is_calibrated(row) else 1) + min(row.module.size, budget.piece))
+            for row in self._outside
+            if _is_walked(row.module)
+        )
+        # A block's weights, their gradients, a product of both, and the next block; then its activations.
+        block = max(
+            sum(4 * r.module.size + 6 * STEP_TOKENS * self._fan(r.module) * r.module.shape[-2] for r in rows)
+            for rows in self._blocks or [self._outside]
+        )
+        logits, inputs = 8 * min(budget.piece, STEP_TOKENS * self._words), STEP_TOKENS * self._width
+        # A trained value is a float32 with two moments, and during a check also has its stored form.
+        memory = (
+            self._student() + 14 * values + ends + _FLOAT * (max(block, logits) + inputs * len(self._blocks))
+        )
+        count, size = tokens / STEP_TOKENS, self.plan.layout.size
+        flops = tokens * (8 * self._active + 6 * self._words * self._width)
+        steps = tokens * (len(self._blocks) * (25 * self._widest + 50 * self._width) + 15 * self._words)
+        # The labels, and the saved and the best state, each beside its successor.
+        disk = _FLOAT * self._width * tokens + 26 * values
+        launches = 400 * count * len(self._blocks)
+        return Stage(self._with_cache(budget, memory), disk, flops, steps + 8 * count * size, launches, disk)

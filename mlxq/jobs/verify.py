@@ -220,7 +220,10 @@ def _source_findings(
     dropped = source.contents.ignored if is_container(folder) else source.dropped
     for name in sorted(set(dropped) ^ set(report["dropped"])) if report else ():
         yield f"the source and {REPORT} disagree on whether {name} was dropped"
-    total = len(weights)
+    total, trained = (
+        len(weights),
+        set(report["distillation"]["tensors"] if report and "distillation" in report else ()),
+    )
     for done, name in enumerate(list(weights), 1):
         path, weight = name.removesuffix(".weight"), weights.pop(name)
         mx.eval(weight)
@@ -234,7 +237,7 @@ def _source_findings(
                 yield f"{path} {finding}"
         else:
             mx.eval(stored := tensors.pop(name))
-            if not mx.array_equal(stored, weight):
+            if name not in trained and not mx.array_equal(stored, weight):
                 yield f"{name} is not quantized, but differs from the source"
         progress("Comparing", done, total)
     yield from (f"{name} comes from no tensor of the source" for name in sorted(tensors))

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from mlxq.checkpoint.architecture import needs_vlm
-from mlxq.checkpoint.report import RECIPE, REPORT, Report
+from mlxq.checkpoint.report import RECIPE, REPORT, DistillationReport, Report
 from mlxq.grid import Grid
 from mlxq.presentation.exports import export_runtimes, export_usage, format_name
 from mlxq.presentation.markdown import code, shell, table, text
@@ -23,6 +23,7 @@ _METHODS = {
     "rtn": "plain rounding",
     "calibrated": "calibrated rounding",
     "tuned": "calibrated rounding, guided by gradients",
+    "distilled": "distillation, after calibrated rounding",
 }
 _TEXTS = {
     "bundled": "mlxq's bundled, model-written text",
@@ -35,6 +36,16 @@ Json = Mapping[str, Any]
 
 def _size(count: float) -> str:
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def _distillation(record: DistillationReport) -> str:
+    rates = ", ".join(f"{rate:g} for {text(name)}" for name, rate in record["rates"].items())
+    return (
+        f"It was trained against its source on {record['tokens']:,} tokens, of which it wrote "
+        f"{record['written_tokens']:,} itself, by Adam at relative rates of {rates}. On "
+        f"{record['held_out_tokens']:,} held-out tokens, its KL went from {record['kl_before']:.4f} to "
+        f"{record['kl_after']:.4f}." + " Training diverged, and ended early." * record["diverged"]
+    )
 
 
 def _overview(report: Report, recipe: Json) -> Iterator[str]:
@@ -53,6 +64,8 @@ def _overview(report: Report, recipe: Json) -> Iterator[str]:
     yield f"This is {origin}, quantized with mlxq into an ordinary {form} checkpoint."
     row = [_size(report["bytes"]), f"{report['bits_per_weight']:.3f}", f"{report['parameters']:,}", method]
     yield table(["Size", "Bits a weight", "Weights", "Method"], [row])
+    if distillation := report.get("distillation"):
+        yield _distillation(distillation)
     if description := recipe.get("$description"):
         yield f"Recipe: {text(description)}"
     if dropped := report["dropped"]:

@@ -1,0 +1,1 @@
+"""Training a quantized model, the student, against its source."""
