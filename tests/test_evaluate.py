@@ -7,14 +7,52 @@ import mlx_lm
 import numpy as np
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
-from models import ARCHITECTURES, make_model
+from models import ARCHITECTURES, BASE, make_model
 
 import mlxq
 from mlxq.checkpoint.source import Source
 from mlxq.device import kernels
 from mlxq.measure import outputs
+from mlxq.walk.hooks import intercepted
+from mlxq.walk.language import Ends, block_sites
 
 TEXT = "".join(f"Line {i} of a text that is long enough for three windows.\n" for i in range(28))
+EXPERTS = {"moe_intermediate_size": 64, "n_routed_experts": 4, "num_experts_per_tok": 2}
+STREAMS = {
+    "deepseek_v41": EXPERTS
+    | {
+        "q_lora_rank": 32,
+        "qk_rope_head_dim": 16,
+        "o_groups": 2,
+        "o_lora_rank": 32,
+        "compress_ratios": [0, 0],
+    },
+    "kimi_k3": dict.fromkeys(["kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], 32)
+    | {
+        "attn_res_block_size": 1,
+        "linear_attn_config": {"kda_layers": [1], "full_attn_layers": [2], "num_heads": 2, "head_dim": 32}
+        | {"short_conv_kernel_size": 4},
+    },
+    "gemma3n": {
+        "text_config": BASE
+        | dict.fromkeys(["hidden_size_per_layer_input", "laurel_rank", "sliding_window"], 32)
+        | {
+            "model_type": "gemma3n_text",
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "vocab_size_per_layer_input": 320,
+            "activation_sparsity_pattern": [0.0] * 4,
+            "rope_local_base_freq": 1e4,
+            "final_logit_softcapping": 30.0,
+            "altup_num_inputs": 4,
+            "altup_coef_clip": 120.0,
+            "altup_correct_scale": True,
+            "altup_active_idx": 0,
+        }
+    },
+}
+"""Models whose blocks hand on more than one vector a token, which they mix before the final norm."""
 
 
 def log_probabilities(folder, windows):
@@ -66,9 +104,9 @@ def test_the_source_is_never_guessed(tmp_path):
         mlxq.evaluate(tmp_path / "out", make_model(tmp_path / "other", "mixtral"))
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, *STREAMS])
 def test_chunks_groups_and_pieces_give_the_logits_of_whole_windows(tmp_path, monkeypatch, architecture):
-    source = Source(make_model(tmp_path, architecture, dtype=mx.float32))
+    source = Source(make_model(tmp_path, architecture, dtype=mx.float32, **STREAMS.get(architecture, {})))
     windows = np.random.default_rng(0).integers(0, 320, (2, 40)).tolist()
     expected = (model := source.load())(mx.array(windows), cache=make_prompt_cache(model)).flatten(0, 1)
     monkeypatch.setattr(outputs, "_BATCH_TOKENS", 14)
@@ -76,6 +114,29 @@ def test_chunks_groups_and_pieces_give_the_logits_of_whole_windows(tmp_path, mon
     pieces = list(outputs.Reader(model, None).read(source.load, windows, lambda _: None).logits())
     assert list(map(len, pieces)) == [30, 30, 20]
     assert mx.abs(mx.concatenate(pieces) - expected).max() < 1e-3
+
+
+def test_rows_follow_from_the_last_block_s_streams_and_leave_them_alone(tmp_path):
+    model, last = Source(make_model(tmp_path, "gemma3n", dtype=mx.float32, **STREAMS["gemma3n"])).load(), []
+    with intercepted(block_sites(model)[-1:], lambda _, call: last.append(call.run()) or mx.array(last[0])):
+        expected = model(mx.arange(10).reshape(2, 5), cache=make_prompt_cache(model)).flatten(0, 1)
+    ends = Ends(model)
+
+    def total(states):
+        return ends.logits(ends.rows(states)).square().mean()
+
+    for _ in range(2):
+        assert mx.abs(ends.logits(ends.rows(last[0])) - expected).max() < 1e-4
+    step = 0.01 * mx.random.normal(last[0].shape, key=mx.random.key(0))
+    slope = (total(last[0] + step) - total(last[0] - step)) / 2
+    assert (mx.grad(total)(last[0]) * step).sum().item() == pytest.approx(slope.item(), rel=0.02)
+
+
+@pytest.mark.parametrize("architecture", ["deepseek_v41", "kimi_k3"])
+def test_gradients_through_a_head_that_reads_more_are_refused_at_once(tmp_path, architecture):
+    source = make_model(tmp_path, architecture, **STREAMS[architecture])
+    with pytest.raises(mlxq.MlxqError, match="head reads more"):
+        Ends(Source(source).load()).check_rows()
 
 
 def test_kl_by_position_does_not_depend_on_the_memory_and_stays_in_the_card(tmp_path):

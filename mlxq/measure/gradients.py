@@ -172,7 +172,7 @@ def _at_the_head(recorder: _Recorder, ends: Ends, states: mx.array, sites: list[
         noise = mx.sqrt(p) * mx.roll(signs[: len(piece)], start, 1)
         noise = noise - p * noise.sum(-1, keepdims=True)
         parts += recorder.vjp(lambda rows: [ends.logits(rows)], [piece], [noise], sites)
-    return mx.vjp(ends.rows, [states], [mx.concatenate(parts)])[1][0]
+    return recorder.vjp(lambda states: [ends.rows(states)], [states], [mx.concatenate(parts)], sites)[0]
 
 
 def _backward(
@@ -186,6 +186,7 @@ def _backward(
     batches, blocks = split_windows(windows, schedule.batch_tokens // 2), schedule.blocks
     walk = Walk(schedule, list(map(Batch, batches)), replace(resources, ranks=Ranks()))
     weights, ends = walk.weights, Ends(walk.weights.model)
+    ends.check_rows()
     recorder = _Recorder(weights, schedule, windows.size, covariances)
     outside = {path: weights.modules[path] for path, owner in schedule.owners.items() if owner is None}
     kept: list[list[Call]] = []

@@ -15,12 +15,11 @@ from mlxq.checkpoint.architecture import blocks_of
 from mlxq.device.inference import make_runnable
 from mlxq.errors import MlxqError
 from mlxq.measure.chunks import Chunk, Chunks
-from mlxq.measure.head import Head
 from mlxq.progress import notice
 from mlxq.walk.blocks import Resources, Walk
 from mlxq.walk.budget import Budget
 from mlxq.walk.hooks import Call, intercepted
-from mlxq.walk.language import language_model
+from mlxq.walk.language import Ends, language_model
 from mlxq.walk.schedule import schedule
 from mlxq.walk.subject import Batch
 from mlxq.walk.weights import Weights
@@ -44,33 +43,33 @@ def weight_bytes(module: nn.Module) -> int:
 
 @dataclass(frozen=True)
 class Outputs:
-    head: Head
+    ends: Ends
     weights: Weights
     rows: mx.array
-    """The hidden states [tokens, width] that reached the head."""
+    """The hidden states [tokens, width] that reached the final norm."""
     piece: int
     routes: dict[str, list[np.ndarray]]
     """By module of experts: the experts [..., k] that each of its calls chose."""
 
     def logits(self) -> Iterator[mx.array]:
         """Those of `rows`, a piece at a time."""
-        pieces = (self.rows[start : start + self.piece] for start in range(0, len(self.rows), self.piece))
         with self.weights.in_use():
-            yield from self.head.logits(self.weights.model, pieces)
+            for start in range(0, len(self.rows), self.piece):
+                yield self.ends.logits(self.rows[start : start + self.piece])
 
 
 class Reader:
     """Runs models that have the shapes of `model`. All of them get the same batches and pieces."""
 
     def __init__(self, model: nn.Module, max_memory: int | None) -> None:
-        self.budget, head = Budget(max_memory) if max_memory else Budget.default(), Head(model)
+        self.budget, ends = Budget(max_memory) if max_memory else Budget.default(), Ends(model)
         blocks = list(map(weight_bytes, blocks_of(model).values()))
         self._weights = max(blocks, default=0) + 2 * (weight_bytes(model) - sum(blocks))
         """One block, and the embedding and head of the source and of one other model."""
         self._room = self.budget.limit - self._weights
-        self._width, self._in_chunks = head.width, Chunks(model).possible
-        wanted = max(_PIECE_BYTES // (4 * head.words), head.width // 16)
-        self._piece = max(1, min(wanted, self._room // (32 * 4 * head.words)))
+        self._width, self._in_chunks = ends.width, Chunks(model).possible
+        wanted = max(_PIECE_BYTES // (4 * ends.vocabulary), ends.width // 16)
+        self._piece = max(1, min(wanted, self._room // (32 * 4 * ends.vocabulary)))
 
     def _held(self, length: int) -> int:
         """A sequence's bytes during a pass: its states in and out, both models' last ones, and masks."""
@@ -98,7 +97,7 @@ class Reader:
             if used and used + size > self._room // 2:
                 starts, used = [*starts, i], 0
             used += size
-        return [slice(*ends) for ends in pairwise([*starts, len(sequences)]) if sequences]
+        return [slice(*edges) for edges in pairwise([*starts, len(sequences)]) if sequences]
 
     def _batch_tokens(self, length: int) -> int:
         """Those that a block takes at once, in a quarter of the room."""
@@ -128,7 +127,7 @@ class Reader:
     ) -> Outputs:
         """The outputs at every token, with the routes; or only at the last `kept` tokens of each sequence."""
         model = make_runnable(load())
-        head, chunks = Head(load()), Chunks(model)
+        ends, chunks = Ends(model), Chunks(model)
         batches = list(self._chunks(sequences, padded=kept is not None))
         routes: dict[str, list[np.ndarray]] = defaultdict(list)
         reached: list[mx.array] = []
@@ -142,7 +141,7 @@ class Reader:
         walk = Walk(in_chunks, list(map(Batch, batches)), Resources(self.budget))
         if kept is None:
             walk.on_route = lambda _, path, chosen: routes[path].append(np.array(chosen).astype(np.uint16))
-        with chunks.handing_over(), walk, intercepted([head.site(model)], note):
+        with chunks.handing_over(), walk, intercepted([ends.norm], note):
             for number, _ in enumerate(walk):
                 step(number / len(walk.stages))
             list(walk.results())
@@ -153,4 +152,4 @@ class Reader:
                 end = len(sequences[i]) - chunk.start
                 rows.append(states[0 if kept is None else max(0, end - kept[i]) : end])
         mx.eval(together := mx.concatenate(rows))
-        return Outputs(head, walk.weights, together, self._piece, routes)
+        return Outputs(ends, walk.weights, together, self._piece, routes)

@@ -1,18 +1,22 @@
 """A language model of mlx-lm's as the subject of a walk: its batches are tokens [B, T]."""
 
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_map
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlxq.checkpoint.architecture import blocks_of
 from mlxq.checkpoint.source import Source
-from mlxq.walk.hooks import Call, Site, arrays_in, hidden, hollow, intercepted, map_arrays
+from mlxq.errors import MlxqError
+from mlxq.walk.hooks import Call, Site, arrays_in, hidden, intercepted, map_arrays, product_site
 from mlxq.walk.schedule import unwalkable
 from mlxq.walk.subject import Subject
+from mlxq.wording import argument
 
 _PROBE = (3, 7)
 
@@ -55,42 +59,104 @@ def block_sites(model: nn.Module) -> list[Site]:
     return [Site(*item) for item in blocks_of(model).items()]
 
 
+def _sites_outside_blocks(model: nn.Module) -> list[Site]:
+    blocks = [f"{path}." for path in blocks_of(model)]
+    return [
+        product_site(path, module)
+        for path, module in model.named_modules()
+        if path
+        and callable(module)
+        and not any(f"{path}.".startswith(block) or block.startswith(f"{path}.") for block in blocks)
+    ]
+
+
+def _unknown(leaf: Any) -> Any:
+    """A stand-in for part of a block's output. It holds no weights alive, and shows as NaN if it is read."""
+    if isinstance(leaf, mx.array):
+        value = mx.nan if mx.issubdtype(leaf.dtype, mx.floating) else 0
+        return mx.broadcast_to(mx.array(value, leaf.dtype), leaf.shape)
+    if hasattr(leaf, "__dict__"):
+        vars(leaf := copy(leaf)).update(tree_map(_unknown, vars(leaf)))
+    return leaf
+
+
 class Ends:
     """The model's own code before and after its blocks, none of which runs.
+
+    A window's logits can be larger than a block, so they are taken a few rows at a time. A row is a token's
+    input to the final norm: by then a model has mixed its streams, and all that follows is token by token.
 
     Make it outside a walk. Only weights outside the blocks are ever evaluated, so `model` may be lazy.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._sites = model, block_sites(model)
+        self._model, self._blocks = model, block_sites(model)
         self._outputs: dict[str, Any] = {}
+        outside, widths = {site.path: site for site in _sites_outside_blocks(model)}, dict[str, int]()
 
         def note(path: str, call: Call) -> Any:
-            self._outputs[path] = hollow(call.run())
-            return self._outputs[path]
+            output = call.run()
+            if path not in outside:
+                self._outputs[path] = tree_map(_unknown, output)
+                widths.clear()
+            elif arrays_in(call.args[:1]) and call.x.shape[:-1] == _PROBE:
+                widths[path] = call.x.shape[-1]
+            return output
 
-        with intercepted(self._sites, note):
+        with intercepted([*outside.values(), *self._blocks], note):
             self.vocabulary: int = forward(model, mx.zeros(_PROBE, mx.int32)).shape[-1]
+        if not widths:
+            raise MlxqError("This model has no norm or head after its blocks, so mlxq cannot score it.")
+        matrices = {path for path in widths if getattr(outside[path].module.get("weight"), "ndim", 0) > 1}
+        self.norm = outside[min(reversed(widths), key=lambda path: (widths[path], path in matrices))]
+        """The final norm, or the head of a model that has none."""
+        self.width = widths[self.norm.path]
         shape = hidden(next(reversed(self._outputs.values()))).shape
         self._axis = next(axis for axis in range(len(shape)) if shape[axis : axis + 2] == _PROBE)
 
-    def rows(self, states: mx.array) -> mx.array:
-        """A block's hidden states as one row a token, [T, ...]. Some models carry several streams a token."""
-        return mx.moveaxis(states.flatten(self._axis, self._axis + 1), self._axis, 0)
-
     def _answer(self, path: str, states: mx.array) -> Any:
-        first = arrays_in(self._outputs[path])[0]
-        return map_arrays(lambda array: states if array is first else array, self._outputs[path])
+        """A block's output, with these hidden states. All are copies: Gemma 3n changes them in place."""
+        first = hidden(self._outputs[path])
+        return map_arrays(lambda array: mx.array(states if array is first else array), self._outputs[path])
+
+    def check_rows(self) -> None:
+        """Stop unless `rows` can serve this model."""
+        self.rows(mx.repeat(hidden(next(reversed(self._outputs.values()))), 2, self._axis + 1))
+
+    def rows(self, states: mx.array) -> mx.array:
+        """The rows [T, width] that follow from the last block's hidden states."""
+        found: list[mx.array] = []
+
+        def handle(path: str, call: Call) -> Any:
+            if path != self.norm.path:
+                return self._answer(path, states)
+            found.append(call.x)
+            return call.run()
+
+        try:
+            with intercepted([self.norm, *self._blocks], handle):
+                forward(self._model, mx.zeros(states.shape[self._axis : self._axis + 2], mx.int32))
+        except ValueError as error:
+            raise MlxqError(
+                "This model's head reads more than the hidden states of its last block, so mlxq cannot take "
+                f"gradients through it. Use a recipe, with {argument('method', 'calibrated')}."
+            ) from error
+        return found[0].flatten(0, 1)
 
     def logits(self, rows: mx.array) -> mx.array:
-        """Logits [T, V] from `rows` of the last block's output: the final norm, the head and any scaling."""
-        states = mx.expand_dims(mx.moveaxis(rows, 0, self._axis), self._axis)
-        with intercepted(self._sites, lambda path, _: self._answer(path, states)):
-            return forward(self._model, mx.zeros((1, len(rows)), mx.int32))[0]
+        """Logits [T, V] from rows [T, width]: the final norm, the head and any scaling."""
+
+        def handle(path: str, call: Call) -> Any:
+            if path != self.norm.path:
+                return map_arrays(mx.array, self._outputs[path])
+            return call.function(rows[None], *call.args[1:], **call.kwargs)
+
+        with intercepted([self.norm, *self._blocks], handle):
+            return forward(self._model, mx.zeros(_PROBE, mx.int32))[0]
 
     def calls(self, tokens: mx.array) -> dict[str, Call]:
         """The call of each block, if every block gave back what it got."""
         found: dict[str, Call] = {}
-        with intercepted(self._sites, lambda path, call: self._answer(path, found.setdefault(path, call).x)):
+        with intercepted(self._blocks, lambda path, call: self._answer(path, found.setdefault(path, call).x)):
             forward(self._model, tokens)
         return found
