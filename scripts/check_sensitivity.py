@@ -22,9 +22,9 @@ from mlxq.jobs.inputs import calibration_text
 from mlxq.methods.calibrated import calibrate
 from mlxq.progress import silent
 from mlxq.solvers import calibrated
-from mlxq.walk.blocks import Resources
 from mlxq.walk.budget import Budget
 from mlxq.walk.language import subject_of
+from mlxq.walk.resources import Resources
 from mlxq.walk.schedule import schedule
 
 TARGET = 0.8

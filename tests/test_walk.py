@@ -12,10 +12,11 @@ from mlxq.measure.statistics import LOUDEST, PRIOR_TOKENS, inputs_of
 from mlxq.methods.calibrated import calibrate
 from mlxq.progress import silent
 from mlxq.solvers.plain import round_plain
-from mlxq.walk.blocks import Resources, Walk
+from mlxq.walk.blocks import Walk
 from mlxq.walk.budget import Budget, expert_bytes
 from mlxq.walk.hooks import Site, intercepted
 from mlxq.walk.language import Ends, subject_of
+from mlxq.walk.resources import Resources
 from mlxq.walk.schedule import schedule
 from mlxq.walk.subject import Batch, Subject
 

@@ -13,9 +13,10 @@ from mlxq.corpus.batches import split_windows
 from mlxq.device.kernels import probabilities
 from mlxq.progress import Progress
 from mlxq.walk import store
-from mlxq.walk.blocks import Resources, Walk
+from mlxq.walk.blocks import Walk
 from mlxq.walk.budget import Budget
 from mlxq.walk.language import Ends
+from mlxq.walk.resources import Resources
 from mlxq.walk.schedule import Schedule
 from mlxq.walk.subject import Batch
 from mlxq.walk.weights import Weights

@@ -19,7 +19,7 @@ from mlxq.distil.writing import Writer
 from mlxq.grid import Grid
 from mlxq.progress import Progress
 from mlxq.walk import store
-from mlxq.walk.blocks import Resources
+from mlxq.walk.resources import Resources
 from mlxq.walk.schedule import Schedule
 
 

@@ -20,10 +20,10 @@ from mlxq.jobs.rounding import calibration_steps
 from mlxq.jobs.sensitivity import harms_on
 from mlxq.progress import log, silent
 from mlxq.runtime.sharding import launched_group
-from mlxq.walk.blocks import Resources
 from mlxq.walk.budget import Budget
 from mlxq.walk.language import subject_of
 from mlxq.walk.ranks import Ranks
+from mlxq.walk.resources import Resources
 from mlxq.walk.schedule import schedule
 
 Arguments = ParamSpec("Arguments")

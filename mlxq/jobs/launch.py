@@ -19,9 +19,9 @@ import numpy as np
 from mlxq.checkpoint.source import Source
 from mlxq.errors import MlxqError
 from mlxq.jobs.folder import versions
-from mlxq.walk.blocks import Resources
 from mlxq.walk.budget import Budget
 from mlxq.walk.ranks import Ranks
+from mlxq.walk.resources import Resources
 
 Order = dict[str, Any]
 """JSON, whose `task` says what the ranks do next."""

@@ -19,8 +19,8 @@ from mlxq.grid import Grid
 from mlxq.methods.calibrated import Metrics, Step, calibrate
 from mlxq.packing import Packed
 from mlxq.progress import Progress, notice
-from mlxq.walk.blocks import Resources
 from mlxq.walk.hooks import arrays_in
+from mlxq.walk.resources import Resources
 from mlxq.walk.schedule import Schedule
 from mlxq.walk.subject import Batch
 from mlxq.walk.vision import Inputs, language_schedule, tower_schedule

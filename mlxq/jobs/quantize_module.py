@@ -26,10 +26,10 @@ from mlxq.recipe import make_plan, name_paths, read_recipe
 from mlxq.solvers.calibrated import MOST_BITS
 from mlxq.solvers.exact import is_exact, recover_grid
 from mlxq.solvers.plain import overflows, relative_error, round_plain
-from mlxq.walk.blocks import Resources
 from mlxq.walk.budget import Budget
 from mlxq.walk.hooks import arrays_in
 from mlxq.walk.modules import repeated_blocks, schedule_called, twin
+from mlxq.walk.resources import Resources
 from mlxq.walk.subject import Batch, Subject
 from mlxq.wording import Summarized, argument
 

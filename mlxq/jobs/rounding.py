@@ -26,8 +26,8 @@ from mlxq.packing import Packed, take_packed
 from mlxq.progress import Progress, notice
 from mlxq.solvers.exact import is_exact, recover_grid
 from mlxq.solvers.plain import is_finite, overflows, relative_error, round_plain
-from mlxq.walk.blocks import Resources
 from mlxq.walk.budget import Budget
+from mlxq.walk.resources import Resources
 from mlxq.walk.schedule import Schedule
 
 _RUINED = 0.2

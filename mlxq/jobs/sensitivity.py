@@ -21,7 +21,7 @@ from mlxq.jobs.launch import meet, together
 from mlxq.measure.gradients import measure_sensitivities
 from mlxq.measure.trials import measure_harms
 from mlxq.progress import Progress, notice
-from mlxq.walk.blocks import Resources
+from mlxq.walk.resources import Resources
 from mlxq.walk.schedule import Schedule
 from mlxq.walk.subject import Batch
 from mlxq.wording import size_text

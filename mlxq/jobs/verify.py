@@ -39,9 +39,10 @@ from mlxq.jobs.longrun import long_run
 from mlxq.packing import Packed, take_packed
 from mlxq.progress import Progress, notice, silent
 from mlxq.solvers.plain import is_finite, overflows, relative_error
-from mlxq.walk.blocks import Resources, Walk
+from mlxq.walk.blocks import Walk
 from mlxq.walk.budget import Budget
 from mlxq.walk.language import language_model
+from mlxq.walk.resources import Resources
 from mlxq.walk.schedule import schedule
 from mlxq.walk.subject import Batch
 from mlxq.wording import command

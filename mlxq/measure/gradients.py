@@ -21,10 +21,11 @@ from mlxq.errors import SourceError
 from mlxq.measure.statistics import muted, squared_norms
 from mlxq.progress import Progress
 from mlxq.walk import store
-from mlxq.walk.blocks import Resources, Walk
+from mlxq.walk.blocks import Walk
 from mlxq.walk.hooks import Call, Site, arrays_in, hidden, intercepted, map_arrays, product_site
 from mlxq.walk.language import Ends
 from mlxq.walk.ranks import Ranks
+from mlxq.walk.resources import Resources
 from mlxq.walk.schedule import Schedule
 from mlxq.walk.subject import Batch
 from mlxq.walk.weights import Weights, rows_of

@@ -16,10 +16,11 @@ from mlxq.device.inference import make_runnable
 from mlxq.errors import MlxqError
 from mlxq.measure.chunks import Chunk, Chunks
 from mlxq.progress import notice
-from mlxq.walk.blocks import Resources, Walk
+from mlxq.walk.blocks import Walk
 from mlxq.walk.budget import Budget
 from mlxq.walk.hooks import Call, intercepted
 from mlxq.walk.language import Ends, language_model
+from mlxq.walk.resources import Resources
 from mlxq.walk.schedule import schedule
 from mlxq.walk.subject import Batch
 from mlxq.walk.weights import Weights

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlxq.solvers.hessian import DAMPING
 from mlxq.solvers.plain import nonzero
-from mlxq.walk.blocks import Resources
+from mlxq.walk.resources import Resources
 from mlxq.walk.subject import Rows, Stop
 
 LOUDEST = 4.0

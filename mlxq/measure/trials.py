@@ -18,7 +18,8 @@ from mlxq.solvers.calibrated import MOST_BITS, trial_errors
 from mlxq.solvers.exact import fit_exact
 from mlxq.solvers.plain import round_plain
 from mlxq.walk import store
-from mlxq.walk.blocks import Resources, Walk
+from mlxq.walk.blocks import Walk
+from mlxq.walk.resources import Resources
 from mlxq.walk.schedule import Schedule
 from mlxq.walk.subject import Batch, Stop
 

@@ -15,8 +15,9 @@ from mlxq.packing import Packed, take_packed
 from mlxq.progress import Progress
 from mlxq.solvers.calibrated import output_gain, restore_gain, solve
 from mlxq.solvers.plain import nonzero, relative_error
-from mlxq.walk.blocks import Resources, Walk
+from mlxq.walk.blocks import Walk
 from mlxq.walk.ranks import Ranks
+from mlxq.walk.resources import Resources
 from mlxq.walk.schedule import Schedule
 from mlxq.walk.subject import Batch, Stop
 from mlxq.wording import argument

@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlxq.measure.gradients import load_sensitivities, measure_sensitivities
 from mlxq.methods.calibrated import Metrics
 from mlxq.progress import Progress
-from mlxq.walk.blocks import Resources
+from mlxq.walk.resources import Resources
 from mlxq.walk.schedule import Schedule
 
 GRADIENT_TOKENS = 16384

@@ -1,28 +1,17 @@
-"""The loop over blocks. Every batch waits at a block's door, and one block at a time is in memory.
-
-Within a block, the batches go one by one to each stop. As many as the budget holds wait there, and the
-others run the block again from its door for the next stop.
-"""
+"""The loop over blocks. Every batch waits at a block's door, and one block at a time is in memory."""
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import cache, partial
-from itertools import groupby
+from contextlib import ExitStack, closing, nullcontext
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
-import numpy as np
-from mlx.utils import tree_flatten
 
 from mlxq.device.kernels import batch_kernels
-from mlxq.errors import MlxqError
 from mlxq.walk import experts, store
-from mlxq.walk.budget import Budget
 from mlxq.walk.hooks import (
     Call,
     Role,
@@ -34,54 +23,12 @@ from mlxq.walk.hooks import (
     pause,
     product_site,
 )
-from mlxq.walk.ranks import Ranks
-from mlxq.walk.schedule import Schedule, expert_banks, parent, unwalkable
-from mlxq.walk.subject import Batch, Rows, Stop
-from mlxq.walk.weights import Weights, rows_of
-
-
-@dataclass(frozen=True)
-class Resources:
-    budget: Budget
-    folder: Path | None = None
-    """Where hidden states go past the budget. With None, the system's temporary folder."""
-    ranks: Ranks = Ranks()  # noqa: RUF009
-
-
-class _Pass:
-    """One batch in one role."""
-
-    def __init__(self, run: Run) -> None:
-        self.outer, self.role = run, run.role
-        self.inner: Run | None = None
-        """The run of the block at whose door `outer` waits."""
-        self.state = mx.zeros(0)
-        self.file: Path | None = None
-        """Where `state` is, if not in memory."""
-
-    @contextmanager
-    def present(self) -> Iterator[None]:
-        state = self.state
-        if self.file:
-            store.unpark(state, self.file)
-        yield
-        if self.file and state is self.state:
-            state[:] = mx.zeros((), state.dtype)
-
-    def enter(self, final: bool = False) -> Run:
-        """A run that is not `final` may be dropped, so it must leave the call's caches as they are."""
-        call = self.outer.call
-        leaves = (leaf for _, leaf in tree_flatten([call.args, call.kwargs]))
-        if final and not all(isinstance(leaf, mx.array | str | float | int | None) for leaf in leaves):
-            self.leave()
-        if self.inner is None:
-            self.inner = Run((call if final else call.copy()).run, self.role)
-        return self.inner
-
-    def leave(self) -> None:
-        if self.inner is not None:
-            self.inner.close()
-        self.inner = None
+from mlxq.walk.passes import Pass
+from mlxq.walk.resources import Resources
+from mlxq.walk.schedule import Schedule, expert_banks, out_of_step, parent
+from mlxq.walk.stage import Stage
+from mlxq.walk.subject import Batch, Stop
+from mlxq.walk.weights import Weights
 
 
 class Walk:
@@ -125,9 +72,9 @@ class Walk:
         self._banks = expert_banks(self.weights.model)
         self._stage, self._stack = "", ExitStack()
 
-    def _pass(self, batch: Batch, role: Role) -> _Pass:
+    def _pass(self, batch: Batch, role: Role) -> Pass:
         inputs = map_arrays(mx.array, batch.inputs)
-        return _Pass(Run(partial(self.subject.forward, self.weights.model, inputs), role))
+        return Pass(Run(partial(self.subject.forward, self.weights.model, inputs), role))
 
     def __enter__(self) -> "Walk":
         named, enter = self.weights.named, self._stack.enter_context
@@ -147,7 +94,7 @@ class Walk:
     def __iter__(self) -> Iterator[str]:
         return self._stack.enter_context(closing(self._go()))
 
-    def _all(self) -> list[_Pass]:
+    def _all(self) -> list[Pass]:
         return [passes[role] for role in Role for passes in self._passes if role in passes]
 
     def _go(self) -> Generator[str, None, None]:
@@ -169,15 +116,12 @@ class Walk:
             if is_block and stage not in later:
                 self.weights.release(stage)
         if any(one.outer.path not in (None, self._stage) for one in self._all()):
-            raise self._out_of_step()
+            raise out_of_step(self.subject, self._stage)
 
-    def _out_of_step(self) -> MlxqError:
-        return unwalkable(self.subject, f"the calls at {self._stage} depend on the input")
-
-    def _move_on(self, one: _Pass) -> None:
+    def _move_on(self, one: Pass) -> None:
         self._keep(one, one.outer.call.x if one.outer.reach(self.stages) else mx.zeros(0))
 
-    def _keep(self, one: _Pass, state: mx.array) -> None:
+    def _keep(self, one: Pass, state: mx.array) -> None:
         """Hold a pass's hidden states, on disk if the budget has no room for them."""
         mx.eval(state)
         one.state, one.file = state, None
@@ -186,12 +130,12 @@ class Walk:
             one.file = store.file_of(self._scratch, str(id(one)))
             store.park(state, one.file)
 
-    def _groups(self) -> Iterator[list[_Pass]]:
+    def _groups(self) -> Iterator[list[Pass]]:
         """The passes at this stage, as many of one role at once as its banks have room to answer."""
         banks = [bank for bank in self.schedule.banks if bank.startswith(f"{self._stage}.")]
         fan, budget = max(map(self.schedule.banks.__getitem__, banks), default=0), self.resources.budget
         sizes = (array.nbytes for bank in banks for array in arrays_in(self._banks[bank].parameters()))
-        room, group = min(max(budget.held, sum(sizes)), budget.work // 3), list[_Pass]()
+        room, group = min(max(budget.held, sum(sizes)), budget.work // 3), list[Pass]()
         for one in (one for one in self._all() if one.outer.path == self._stage):
             size = fan * sum(other.state.nbytes for other in [*group, one])
             if group and (not fan or size > room or one.role is not group[0].role):
@@ -247,91 +191,12 @@ class Walk:
             result, passes[Role.SOURCE].outer.result = passes[Role.SOURCE].outer.result, None
             yield result
 
-    def _sweep(self, stop: str, held_out: bool) -> Iterator[tuple[Batch, dict[Role, Run]]]:
-        """Bring each batch in turn to `stop`."""
-        order, room = self.schedule.order, self.resources.budget.held
-        before = order[order.index(self._stage) : order.index(stop)] if stop in order else ()
-        # A bank that a pass went through alone would decode every expert for that pass.
-        room *= not any(parent(path) in self._banks for path in before)
-        for batch, passes in zip(self._batches, self._passes, strict=True):
-            if batch.held_out != held_out or passes[Role.SOURCE].outer.path != self._stage:
-                continue
-            with ExitStack() as present:
-                for one in passes.values():
-                    present.enter_context(one.present())
-                runs = {
-                    role: one.outer if stop == self._stage else one.enter() for role, one in passes.items()
-                }
-                if not all(run.reach({stop}) for run in runs.values()):
-                    raise self._out_of_step()
-                yield batch, runs
-                room -= sum(run.call.x.nbytes + passes[role].state.nbytes for role, run in runs.items())
-                for one in passes.values() if room < 0 else ():
-                    one.leave()
-
-    def _dense_rows(self, stop: str, _: Sequence[int], held_out: bool) -> Iterator[list[Rows]]:
-        start = 0
-        for batch, runs in self._sweep(stop, held_out):
-            *source, x = (rows_of(run.call.x) for run in runs.values())
-            if source and source[0].shape != x.shape:
-                raise self._out_of_step()
-            weights = batch.weights_of(len(x))
-            yield [Rows(0, x, source[0] if source else None, weights, slice(start, start := start + len(x)))]
-
-    def _scores(self, path: str, run: Run) -> mx.array:
-        if parent(path) != self._stage and (caller := run.calls.get(parent(path))):
-            score = Run(partial(experts.router_scores, caller, self._banks[path], run.call), run.role)
-            score.reach(())
-            if 0 < float(score.result.sum()) < float("inf"):
-                return score.result
-        self.fallbacks.add("The router's scores could not be read, so a token's experts count alike.")
-        return mx.ones(experts.chosen_experts(run.call).shape)
-
-    def _routed(self, path: str, held_out: bool) -> experts.Routed:
-        parts: dict[str, list[mx.array]] = defaultdict(list)
-        for batch, runs in self._sweep(path, held_out):
-            *_, last = runs.values()
-            found = {role.value: rows_of(run.call.x) for role, run in runs.items()}
-            found |= {"routes": experts.chosen_experts(last.call), "scores": self._scores(path, last)}
-            weights = batch.weights_of(len(found["routes"]))
-            mx.eval(
-                found := found | {"tokens": mx.ones(len(found["routes"])) if weights is None else weights}
-            )
-            for name, array in found.items():
-                parts[name].append(array)
-        joined = {name: mx.concatenate(arrays) for name, arrays in parts.items()}
-        mx.eval(joined := joined if held_out else self.resources.ranks.gather(joined))
-        # An error's cost grows with the square of its score. Fitting to that gives worse results.
-        scores = np.asarray(joined["scores"]) ** (2 if held_out else 1)
-        return experts.Routed(
-            {role: joined[role.value] for role in Role if role.value in joined},
-            np.asarray(joined["routes"]),
-            experts.row_weights(scores, np.asarray(joined["tokens"])),
-        )
-
     def stops(self) -> Iterator[Stop]:
         """The teams of wanted modules at this stage, in the order of their calls."""
-        for bank, teams in groupby(self.teams.get(self._stage, ()), lambda team: parent(team[0])):
-            routed = cache(partial(self._routed, bank))
-            for team in teams:
-                weights = {path: self.weights.modules[path].weight for path in team}
-                if bank not in self.schedule.banks:
-                    tied = hasattr(self.weights.modules[team[0]], "as_linear")
-                    stacked = {path: weight[None] for path, weight in weights.items()}
-                    yield Stop(stacked, partial(self._dense_rows, team[0]), tied)
-                    continue
-                counts = np.bincount(routed(False).routes.ravel(), minlength=len(weights[team[0]])).tolist()
-                first = self.schedule.leaders[team[0]] == self.schedule.stacks(bank)[0]
-                *_, unrouted = routed(False).inputs.values()
-                rows = partial(_expert_rows, routed, self._banks[bank], team[0])
-                yield Stop(weights, rows, counts=counts, unrouted=unrouted if first else None)
-
-
-def _expert_rows(
-    routed: Callable[[bool], experts.Routed],
-    bank: nn.Module,
-    stack: str,
-    chosen: Sequence[int],
-    held_out: bool,
-) -> Iterator[list[Rows]]:
-    return routed(held_out).rows(bank, stack, chosen)
+        arrived = [
+            (batch, passes)
+            for batch, passes in zip(self._batches, self._passes, strict=True)
+            if passes[Role.SOURCE].outer.path == self._stage
+        ]
+        stage = Stage(self._stage, arrived, self.schedule, self.weights, self.resources, self.fallbacks)
+        return stage.stops(self.teams.get(self._stage, ()))

@@ -66,6 +66,10 @@ def unwalkable(subject: Subject, reason: str) -> MlxqError:
     )
 
 
+def out_of_step(subject: Subject, stage: str) -> MlxqError:
+    return unwalkable(subject, f"the calls at {stage} depend on the input")
+
+
 def schedule(subject: Subject) -> Schedule:
     """Run the model lazily on its probe, which takes seconds and reads no weights."""
     model = (subject.outline or subject.load)()
