@@ -339,6 +339,11 @@ def test_the_card_names_the_loaders_of_these_widths(llama, format, recipe, vllm,
     assert ("vllm serve" in card) == ("vLLM" in loaders)
 
 
+def test_the_card_shows_no_loader_that_would_give_wrong_logits(tmp_path):
+    card = (export(make_model(tmp_path / "source", "gpt_oss"), recipe="4bit") / "README.md").read_text()
+    assert "mlxq quantize" in card and "```python" not in card and "vllm serve" not in card
+
+
 def test_the_other_commands_take_an_export(llama, hub):
     def run(*arguments):
         result = CliRunner().invoke(main, list(map(str, arguments)))

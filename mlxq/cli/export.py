@@ -43,8 +43,6 @@ def export_command(model: str | None, output: str, **settings: Any) -> None:
     gptq and auto-round are for transformers and vLLM. They are calibrated as `quantize` is, and after an
     interruption the same command goes on. The others take any architecture, or one safetensors file.
     """
-    if model is None:
-        raise click.UsageError("Name the model to export: a folder, a Hub id or a safetensors file.")
     with progress_bars() as progress:
         folder = mlxq.export(model, output, progress=progress, **settings)
     if launch_rank():  # rank 0 speaks for all

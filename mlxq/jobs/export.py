@@ -15,7 +15,7 @@ from mlxq.wording import argument
 
 @shared_run
 def export(
-    model: PathLike,
+    model: PathLike | None,
     output: PathLike,
     *,
     format: str,
@@ -60,6 +60,8 @@ def export(
     if layout not in FORMATS:
         known = ", ".join([*WRITERS, *FORMATS])
         raise MlxqError(f"There is no export format {format!r}. Choose one of {known}.")
+    if model is None:
+        raise MlxqError("Name the model to export: a folder, a Hub id or a safetensors file.")
     grid = {"recipe": recipe, "bits": bits, "group_size": group_size, "vllm": vllm}
     text = {"calibration": calibration, "calibration_tokens": calibration_tokens}
     given = {**grid, "method": method, **text, "max_memory": max_memory}

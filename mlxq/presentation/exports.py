@@ -16,22 +16,27 @@ def format_name(report: Report) -> str:
     return _NAMES[report["export"]["format"]] if "export" in report else "MLX"
 
 
+def _python(packages: str, module: str, loader: str, call: str) -> str:
+    lines = f"# pip install {packages}", f"from {module} import {loader}", "", f"model = {loader}.{call}"
+    return "\n".join(["```python", *lines, "```"])
+
+
 def export_usage(report: Report, repo: str | None, flags: str) -> Iterator[str]:
     """How to load the checkpoint, in those of its format's loaders that take its widths."""
     export, model = report["export"], repo or "."
+    takes = {loader for loader, obstacle in export["loaders"].items() if obstacle is None}
+    trust = ", trust_remote_code=True" * bool(flags)
     yield "## Run it"
     if not repo:
         yield "In this folder:"
-    if export["loaders"]["vLLM"] is None:
+    if "vLLM" in takes:
         yield shell(f"vllm serve {shlex.quote(model)}{flags}")
-    if export["loaders"]["transformers"] is None:
+    if "transformers" in takes:
         kind = "ImageTextToText" if "vision" in report.get("parts", {}) else "CausalLM"
-        packages, module, loader = _PACKAGES[export["format"]], "transformers", f"AutoModelFor{kind}"
-        call = f'from_pretrained({json.dumps(model)}, device_map="auto")'
-    else:
-        packages, module, loader, call = "gptqmodel", "gptqmodel", "GPTQModel", f"load({json.dumps(model)})"
-    lines = f"# pip install {packages}", f"from {module} import {loader}", "", f"model = {loader}.{call}"
-    yield "\n".join(["```python", *lines, "```"])
+        call = f'from_pretrained({json.dumps(model)}, device_map="auto"{trust})'
+        yield _python(_PACKAGES[export["format"]], "transformers", f"AutoModelFor{kind}", call)
+    elif "GPTQModel" in takes:
+        yield _python("gptqmodel", "gptqmodel", "GPTQModel", f"load({json.dumps(model)}{trust})")
     yield f"On a Mac, {code(f'mlxq quantize {shlex.quote(model)}{flags}')} carries these codes over to MLX."
 
 
