@@ -11,6 +11,7 @@ from typing import Any
 
 from mlxq.checkpoint.location import side_files
 from mlxq.checkpoint.source import Source
+from mlxq.corpus.images import split_images
 from mlxq.corpus.tokens import window_length
 from mlxq.device import on_cpu
 from mlxq.errors import MlxqError
@@ -103,6 +104,7 @@ def _stages(
     names = as_list(options.calibration) or [recorded.get("text", "")]
     distilling = calibrating and options.method == "distilled"
     tuned = options.method == "tuned" or (distilling and not shapes.routed)
+    _, images = split_images(as_list(options.calibration), folders="vision" in source.parts.roles.values())
     wanted: list[tuple[bool, Callable[[Budget], Stage]]] = [
         ((searching or calibrating) and "self" in names, shapes.writing),
         (searching, partial(shapes.gradients, covariances=False)),
@@ -110,6 +112,7 @@ def _stages(
         (making, shapes.reading),
         (calibrating and tuned, partial(shapes.gradients, covariances=True)),
         (calibrating, shapes.calibrating),
+        (making and options.method != "rtn" and bool(images), shapes.seeing),
     ]
     stages = [stage for needed, stage in wanted if needed]
     if distilling:

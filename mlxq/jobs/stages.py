@@ -8,7 +8,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mlxq.corpus.tokens import window_length
@@ -199,6 +199,12 @@ class Shapes:
 
     def calibrating(self, budget: Budget) -> Stage:
         return self._walking(budget, solving=True)
+
+    def seeing(self, budget: Budget) -> Stage:
+        """Calibration on images, during which the vision tower stays in memory."""
+        stage, tower = self.calibrating(budget), [r for r in self.plan.rows if r.module.role == "vision"]
+        weights = sum(row.module.nbytes(None) + row.nbytes * bool(row.grid) for row in tower)
+        return replace(stage, memory=stage.memory + weights)
 
     def trying(self, budget: Budget) -> Stage:
         return self._walking(budget, solving=False)
