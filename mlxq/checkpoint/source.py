@@ -70,7 +70,7 @@ class Source:
         *,
         download: bool = True,
     ) -> None:
-        self.text_only = text_only
+        self.given, self.text_only = os.fspath(model), text_only
         self.location = with_base(locate(model, revision))
         self.location.require_model()
         base = self.location.base

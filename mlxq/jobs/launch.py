@@ -64,8 +64,7 @@ def meet(source: Source) -> None:
     """Have the other ranks open the model, and stop if one cannot, or has another model or version."""
     if (leader := _leader.get()) is None or leader.met:
         return
-    location = source.location
-    model = {"model": location.repo or str(source.folder), "revision": location.revision}
+    model = {"model": source.given, "revision": source.location.revision}
     exchange_json(leader.ranks, {"task": "open", **model, "text_only": source.text_only})
     leader.walking = True
     own, *others = exchange_json(leader.ranks, identity(source))
