@@ -74,7 +74,7 @@ class Bench:
 
     def estimate(self, name: str, *flags: object) -> dict[str, float]:
         command = [sys.executable, "-m", "mlxq", "plan", self.model(name), "--json", *flags, *self.flags]
-        printed = subprocess.run(list(map(str, command)), check=True, capture_output=True).stdout
+        printed = subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE).stdout
         return dict(json.loads(printed)["estimate"])
 
     def make(self, command: str, name: str, tokens: int, *more: object) -> float:

@@ -18,6 +18,7 @@ class Cost(NamedTuple):
     seconds: float
     megabytes: float
     """Peak resident memory."""
+    cpu_seconds: float
 
 
 def measure(label: str, *arguments: object, python: str = sys.executable) -> Cost:
@@ -33,8 +34,9 @@ def measure(label: str, *arguments: object, python: str = sys.executable) -> Cos
         if status:
             log.seek(0)
             sys.exit(f"{label} failed:\n{log.read()[-3000:]}")
-    cost = Cost(seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024))
-    print(f"{label:32}{cost.seconds:8.1f} s{cost.megabytes:8.0f} MB", flush=True)
+    megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    cost = Cost(seconds, megabytes, usage.ru_utime + usage.ru_stime)
+    print(f"{label:32}{seconds:8.1f} s{megabytes:8.0f} MB{cost.cpu_seconds:8.1f} s of CPU", flush=True)
     return cost
 
 

@@ -87,3 +87,11 @@ def test_after_running_out_of_memory_a_smaller_budget_goes_on_to_the_same_bytes(
     assert "Going on" in notices()
     mlxq.quantize(source, "3bit", tmp_path / "whole" / "out", **FEW)
     assert contents(tmp_path / "out") == contents(tmp_path / "whole" / "out")
+
+
+def test_verify_takes_a_budget(source, tmp_path):
+    mlxq.quantize(source, "8bit", tmp_path / "out")
+    refused = CliRunner().invoke(main, ["verify", str(tmp_path / "out"), "--max-memory", "20MB"])
+    assert refused.exit_code == 1
+    least = re.search(r"Give --max-memory (\w+) or more", refused.output)[1]
+    assert not mlxq.verify(tmp_path / "out", max_memory=least).findings

@@ -14,6 +14,7 @@ from mlxq.cli.terminal import progress_bars
 @click.option(
     "--source", metavar="MODEL", help="Also prove each lossless claim and account for each source tensor."
 )
+@options.max_memory
 @options.revision
 @options.trust_remote_code
 def verify_command(**given: Any) -> None:

@@ -3,7 +3,8 @@
 import bisect
 import os
 import sys
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
@@ -16,7 +17,7 @@ from mlxq.corpus.tokens import window_length
 from mlxq.device import on_cpu
 from mlxq.errors import MlxqError
 from mlxq.jobs.inputs import CALIBRATION_TOKENS, DISTIL_TOKENS, Options, as_list
-from mlxq.jobs.stages import Shapes, Stage, is_calibrated
+from mlxq.jobs.stages import Shapes, Stage, block_of, is_calibrated
 from mlxq.progress import notice
 from mlxq.recipe import Plan, Recipe
 from mlxq.runtime.footprint import Footprint
@@ -28,6 +29,9 @@ _SPARE_BYTES = 16 << 20
 
 _SHRINKS = (1, 1.5, 2, 3, 4)
 """A block's weights and its largest Hessian take what they take, so the rest may have to do with less."""
+
+_LIMITS = [digits * 10**power for power in range(7, 12) for digits in range(10, 100)]
+"""The budgets that a message may advise: those of two digits."""
 
 _LONG_SECONDS = 120
 
@@ -80,13 +84,15 @@ def _seconds(stage: Stage) -> float:
     return stage.flops / flops + stage.steps / steps + stage.launches * launch + stage.traffic / 1.5e9
 
 
+def _library_bytes() -> int:
+    """transformers imports PyTorch wherever it finds it."""
+    return 130_000_000 + 330_000_000 * bool(find_spec("torch"))
+
+
 def _process_bytes(source: Source) -> int:
-    """Python and its libraries, and the tokenizer. transformers imports PyTorch wherever it finds it."""
     words = (source.config.get("text_config") or source.config).get("vocab_size") or 0
     tokenizer = min(700 * words, 30 * _side_bytes(source))
-    return (
-        130_000_000 + 330_000_000 * bool(find_spec("torch")) + tokenizer + 4000 * len(source.contents.entries)
-    )
+    return _library_bytes() + tokenizer + 4000 * len(source.contents.entries)
 
 
 def _side_bytes(source: Source) -> int:
@@ -124,8 +130,26 @@ def _stages(
     return stages
 
 
+def _as_flag(limit: int) -> str:
+    return argument("max_memory", f"{limit / 1e9:g}GB" if limit >= 1e9 else f"{limit / 1e6:g}MB")
+
+
+def require_block_room(name: str, sizes: Mapping[str, int], limit: int) -> None:
+    """Stop unless `limit` holds a forward pass through tensors of these sizes, a block at a time."""
+    blocks: Counter[str] = Counter()
+    for path, size in sizes.items():
+        blocks[block_of(path)] += size
+    needed = _library_bytes() + blocks.pop("", 0) + max(blocks.values(), default=0)
+    if needed > limit:
+        least = _LIMITS[bisect.bisect_left(_LIMITS, needed)]
+        raise MlxqError(
+            f"Checking {name} needs at least {size_text(least)} of memory, and {argument('max_memory')} "
+            f"allows {size_text(limit)}. Give {_as_flag(least)} or more."
+        )
+
+
 def _refusal(name: str, least: int, options: Options, limit: int) -> str:
-    enough = argument("max_memory", f"{least / 1e9:g}GB" if least >= 1e9 else f"{least / 1e6:g}MB")
+    enough = _as_flag(least)
     if options.max_memory is None:
         cause = f"this machine has {size_text(limit)} to give. To try all the same, with swap, give {enough}"
     else:
@@ -157,12 +181,11 @@ def estimate(
     def fitting(limit: int) -> Budget | None:
         return next((b for shrink in _SHRINKS if peak(b := Budget(int(limit / shrink))) <= limit), None)
 
-    limits = [digits * 10**power for power in range(7, 12) for digits in range(10, 100)]
-    least = limits[bisect.bisect(limits, False, hi=len(limits) - 1, key=lambda n: bool(fitting(n)))]
+    least = _LIMITS[bisect.bisect(_LIMITS, False, hi=len(_LIMITS) - 1, key=lambda n: bool(fitting(n)))]
     usual = Budget.default().limit
     # By default a quarter of the machine is left to other programs, unless the job cannot do without it.
     limit = max(usual, min(least, usual * 4 // 3)) if options.max_memory is None else options.max_memory
-    budget = fitting(limit) if limit >= limits[0] else None
+    budget = fitting(limit) if limit >= _LIMITS[0] else None
     obstacle = None if budget else _refusal(source.location.name, least, options, limit)
     budget = budget or Budget(least // _SHRINKS[-1])
     costs = [stage(budget) for stage in stages]

@@ -71,7 +71,8 @@ def _is_walked(module: ModuleInfo) -> bool:
     return not (module.is_part or stacked_heads or (module.role == "embedding" and not module.tied))
 
 
-def _block_of(path: str) -> str:
+def block_of(path: str) -> str:
+    """The start of a path as far as its first number, or "" outside the blocks."""
     return match[0] if (match := re.match(r".*?\.\d+\.", path)) else ""
 
 
@@ -85,7 +86,7 @@ class Shapes:
         blocks = defaultdict(list)
         for row in plan.rows:
             if not row.module.is_part:
-                blocks[_block_of(row.module.path)].append(row)
+                blocks[block_of(row.module.path)].append(row)
         self._outside, self._blocks = blocks.pop("", []), list(blocks.values())
         inner = [row.module for rows in self._blocks for row in rows]
         self._width = max((row.module.shape[-1] for row in self._outside if row.module.role), default=1)
@@ -134,7 +135,8 @@ class Shapes:
             waiting = 3 * min(outputs, max(budget.held, 2 * block), budget.work // 3)
             waiting += roles * _FLOAT * tokens * self._width
         else:
-            waiting = min(budget.held, roles * _FLOAT * tokens * (self._widest + self._width))
+            stops = (roles * _FLOAT * tokens * (self._width + n) for n in (0, self._width, self._widest))
+            waiting = max((min(budget.held, size) for size in stops if size <= 2 * budget.held), default=0)
         return decoded + one + waiting
 
     def _states(self, budget: Budget, roles: int) -> tuple[float, float]:

@@ -34,7 +34,8 @@ from mlxq.checkpoint.tensors import (
 from mlxq.device.inference import make_runnable
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
-from mlxq.jobs.inputs import PathLike
+from mlxq.jobs.estimate import require_block_room
+from mlxq.jobs.inputs import PathLike, parse_memory
 from mlxq.jobs.longrun import long_run
 from mlxq.packing import Packed, take_packed
 from mlxq.progress import Progress, notice, silent
@@ -249,6 +250,7 @@ def verify(
     folder: PathLike = "mlx_model",
     source: PathLike | None = None,
     *,
+    max_memory: int | str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     progress: Progress = silent,
@@ -261,11 +263,13 @@ def verify(
     if not folder.is_dir():
         raise MlxqError(f"There is no folder {folder}. Give one that {command('quantize')} wrote.")
     result, report = Verification([], []), None
+    budget = Budget(limit) if (limit := parse_memory(max_memory)) else Budget.default()
 
     def check(name: str, findings: Iterator[str]) -> bool:
         before = len(result.findings)
         try:
-            result.findings.extend(findings)
+            with budget.enforced():
+                result.findings.extend(findings)
         except MlxqError as error:
             result.findings.append(str(error))
         if sound := len(result.findings) == before:
@@ -289,9 +293,11 @@ def verify(
     indexed = not foreign or report or (folder / INDEX).exists()
     if not ((not indexed or check("index", _index_findings(folder))) and check("config", config)):
         return result
+    if limit:
+        require_block_room(folder.name, {name: a.nbytes for name, a in _tensors(folder, ()).items()}, limit)
     check("finite values", _value_findings(folder, trust_remote_code))
     check("tokenizer", _tokenizer_findings(folder, trust_remote_code))
-    check("reload and forward pass", loading_findings(folder, trust_remote_code, progress, Budget.default()))
+    check("reload and forward pass", loading_findings(folder, trust_remote_code, progress, budget))
     if (folder / TOWERS_FILE).exists():
         if not vlm.installed():
             notice(f"The towers are not loaded, since that needs mlx-vlm: {vlm.INSTALL}")

@@ -15,10 +15,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlxq.walk import experts
-from mlxq.walk.hooks import (
-    Role,
-    Run,
-)
+from mlxq.walk.hooks import Role, Run
 from mlxq.walk.passes import Pass
 from mlxq.walk.resources import Resources
 from mlxq.walk.schedule import Schedule, expert_banks, out_of_step, parent
@@ -38,11 +35,12 @@ class Stage:
 
     def _sweep(self, stop: str, held_out: bool) -> Iterator[tuple[Batch, dict[Role, Run]]]:
         """Bring each batch in turn to `stop`."""
-        order, room = self.schedule.order, self.resources.budget.held
+        order, held = self.schedule.order, self.resources.budget.held
+        states = sum(one.state.nbytes for _, passes in self.batches for one in passes.values())
         before = order[order.index(self.path) : order.index(stop)] if stop in order else ()
         banks = expert_banks(self.weights.model)
         # A bank that a pass went through alone would decode every expert for that pass.
-        room *= not any(parent(path) in banks for path in before)
+        room = held * (not any(parent(path) in banks for path in before))
         for batch, passes in self.batches:
             if batch.held_out != held_out:
                 continue
@@ -53,8 +51,10 @@ class Stage:
                 if not all(run.reach({stop}) for run in runs.values()):
                     raise out_of_step(self.schedule.subject, self.path)
                 yield batch, runs
-                room -= sum(run.call.x.nbytes + passes[role].state.nbytes for role, run in runs.items())
-                for one in passes.values() if room < 0 else ():
+                own = sum(one.state.nbytes for one in passes.values())
+                room -= (size := own + sum(run.call.x.nbytes for run in runs.values()))
+                # With room for fewer than half of the batches, holding any would save little time.
+                for one in passes.values() if room < 0 or size * states > 2 * held * own else ():
                     one.leave()
 
     def _dense_rows(self, stop: str, _: Sequence[int], held_out: bool) -> Iterator[list[Rows]]:
