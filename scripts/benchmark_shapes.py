@@ -51,7 +51,7 @@ def run_mlxq(source: Path, output: Path, tokens: int) -> dict[str, float]:
 
     ends = {}
 
-    def note(stage: str, done: int, total: int) -> None:
+    def note(stage: str, done: float, total: float) -> None:
         if stage == "Calibrating" and 0 < done < total:
             ends[done] = time.perf_counter()
 

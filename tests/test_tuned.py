@@ -7,14 +7,14 @@ import pytest
 from models import make_model
 
 import mlxq
-from mlxq.measure.gradients import _Recorder
+from mlxq.measure.sensitivity import Recorder
 
 
 def test_a_covariance_is_not_ruled_by_one_token_and_is_damped_by_its_sample_size(tmp_path):
     mx.random.seed(0)
     gradients = mx.random.normal((320, 32))
     gradients[0] = 1000.0
-    recorder = _Recorder(None, None, len(gradients), True)
+    recorder = Recorder(None, None, len(gradients), True)
     recorder._add_covariance("module", gradients)
     recorder.save(tmp_path / "seen.safetensors")
     covariance = mx.load(str(tmp_path / "seen.safetensors"))["module.covariance"]

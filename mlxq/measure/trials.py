@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.grid import AFFINE_GROUPS, Grid
-from mlxq.measure.gradients import HEAD, LOOKUPS, Sensitivity, load_sensitivities
+from mlxq.measure.sensitivity import HEAD, LOOKUPS, Sensitivity, load_sensitivities
 from mlxq.measure.statistics import Inputs, inputs_of, squared_norms
 from mlxq.progress import Progress
 from mlxq.solvers.calibrated import MOST_BITS, trial_errors

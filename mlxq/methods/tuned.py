@@ -5,7 +5,8 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlxq.measure.gradients import load_sensitivities, measure_sensitivities
+from mlxq.measure.gradients import measure_sensitivities
+from mlxq.measure.sensitivity import load_sensitivities
 from mlxq.methods.calibrated import Metrics
 from mlxq.progress import Progress
 from mlxq.walk.resources import Resources
