@@ -66,7 +66,7 @@ SHARD = "model-00002-of-00002.safetensors"
         (lambda f: (f / "config.json").write_text("{"), "config.json is not valid JSON"),
         (lambda f: (f / "config.json").unlink(), "config.json"),
         (lambda f: edit_config(f, model_type="wombat"), "does not know the architecture 'wombat'"),
-        (lambda f: edit_config(f, hidden_size=None), "config.json does not describe"),
+        (lambda f: edit_config(f, hidden_size=None), "do not fit its config.json"),
         (lambda f: edit_config(f, num_hidden_layers=1), "do not fit its config.json"),
         (lambda f: edit_config(f, model_file="../x.py"), "not a file of that folder"),
         (lambda f: (f / "tokenizer.json").unlink(), "tokenizer"),

@@ -149,7 +149,9 @@ def calibrate(
     with Walk(schedule, batches, resources, grids.keys() - known.keys(), compare=True) as walk:
         walk.weights.rounded |= earlier(None)
         stages = max((i + 1 for i, stage in enumerate(walk.stages) if stage in walk.teams), default=0)
-        progress("Calibrating", 0, stages)
+        # Finished blocks pass quickly, and would spoil the time left.
+        finished = min((i for i, stage in enumerate(walk.stages) if stage in walk.teams), default=0)
+        progress("Calibrating", finished, stages)
         for number, stage in zip(range(1, stages + 1), walk, strict=False):
             walk.weights.rounded |= earlier(stage)
             step, guide = Step(), metrics(stage) if metrics and stage in walk.teams else {}
@@ -163,4 +165,4 @@ def calibrate(
             step.fallbacks |= walk.fallbacks
             if step.rounded:
                 yield step
-            progress("Calibrating", number, stages)
+            progress("Calibrating", max(number, finished), stages)

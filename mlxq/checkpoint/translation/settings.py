@@ -131,7 +131,9 @@ def respell(config: Config, fields: Fields, resolved: Resolved | None) -> tuple[
     """
     config = copy.deepcopy(config)
     text = text_of(config)
-    values = _Watched(text | (resolved.values if resolved else {}))
+    # A wrapper's config may state the tie for its text model.
+    tie = {TIE: resolved.tied} if resolved else {TIE: config[TIE]} if TIE in config else {}
+    values = _Watched(tie | text | (resolved.values if resolved else {}))
     if text.get("rope_traditional") and "rope_parameters" in text:
         values["rope_parameters"] = text["rope_parameters"]  # as `retyped` wrote them
     aliases = resolved.aliases if resolved else {"num_experts": "num_local_experts"}
