@@ -205,6 +205,7 @@ def main() -> int:
     parser.add_argument("--settings", action="store_true", help="instead, change each setting in turn")
     options = parser.parse_args()
     logging.getLogger("mlxq").propagate = False
+    logging.getLogger("mlxq").addHandler(logging.NullHandler())
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     types = options.types or (QUICK if options.quick else model_types())
     if options.settings:

@@ -59,6 +59,7 @@ _ALTERNATE = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _CONV = {"layer_types": ["conv", "full_attention"] * 2}
 _LATENT = {"num_key_value_heads": 4}
+_GRANITE = {"attention_multiplier": 0.125}
 _GEMMA4 = _ALTERNATE | {"global_head_dim": 64, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
 
 
@@ -91,7 +92,8 @@ TRAITS: dict[str, Config] = {
     "ministral": _ALTERNATE,
     "recurrent_gemma": {"num_key_value_heads": 1},
     "gptj": {"rotary_dim": 16},
-    "granitemoehybrid": _HYBRID,
+    **dict.fromkeys(["granite", "granitemoe"], _GRANITE),
+    "granitemoehybrid": _HYBRID | _GRANITE,
     "kimi_linear": _LATENT | _HYBRID,
     "lfm2": _CONV,
     "lfm2_moe": _CONV,
@@ -209,6 +211,9 @@ def save_reference(model_type: str, variant: str, folder: Path, **changes: objec
                 tensor.normal_(std=tensor.shape[-1] ** -0.5)
             elif tensor.requires_grad or "bias" in key:
                 tensor.add_(torch.randn_like(tensor) * 0.1)
+            # Gemma 3n and 4 do not scale attention scores. Scores that large would amplify any rounding.
+            if re.match("gemma(3n|4)", model_type) and key.endswith("q_norm.weight"):
+                tensor.mul_(0.125)
         logits = model(input_ids=torch.tensor(TOKENS), use_cache=False).logits[0].numpy()
     model.save_pretrained(folder, save_original_format=variant != "other head")
     write_tokenizer(folder)
