@@ -81,13 +81,14 @@ def logit_error(model: nn.Module, reference: np.ndarray) -> float:
     return float(np.median(errors))
 
 
-def rounding_error(source: Path, bits: int) -> float:
+def rounding_error(source: Path, bits: int, group: int) -> float:
     """What `mx.quantize` costs this model. Random models differ tenfold in how they amplify it."""
     model = Source(source).load()
     exact = logits_of(model)
     for module in model.modules():
-        if hasattr(module, "to_quantized") and "weight" in module and module.weight.shape[-1] % 32 == 0:
-            module.weight = mx.dequantize(*mx.quantize(module.weight, 32, bits), group_size=32, bits=bits)
+        if hasattr(module, "to_quantized") and "weight" in module and module.weight.shape[-1] % group == 0:
+            packed = mx.quantize(module.weight, group, bits)
+            module.weight = mx.dequantize(*packed, group_size=group, bits=bits)
     return logit_error(model, exact)
 
 
@@ -95,7 +96,9 @@ def run_step(step: str, source: Path, reference: np.ndarray, output: Path) -> fl
     if step == "float":
         return logit_error(Source(source).load(), reference)
     if step == "search":  # it walks the model alike for every method, and this one takes half the time
-        found = mlxq.search(source, target_bits=12, method="rtn", calibration_tokens=CALIBRATION_TOKENS)
+        found = mlxq.search(
+            source, target_bits=12, method="rtn", calibration_tokens=CALIBRATION_TOKENS, text_only=True
+        )
         return 0.0 if found.predicted_kl is not None and np.isfinite(found.predicted_kl) else np.nan
     if step == "8 bits":
         mlxq.quantize(source, output=output, bits=BITS[step], method="rtn")
@@ -114,9 +117,13 @@ def check(step: str, source: Path, reference: np.ndarray) -> Outcome:
             return Outcome(
                 "refused", str(refusal).replace(f"{source.parent}/", "").replace(f"{scratch}/", "")
             )
-        except Exception:
+        except (Exception, SystemExit) as failure:
+            if "No Metal" in str(failure):
+                return Outcome("refused", "mlx-lm runs it on a Mac only.")
             return Outcome("FAILS", traceback.format_exc(-4))
-    if error <= TOLERANCE or (step in BITS and error <= TOLERANCE + 2 * rounding_error(source, BITS[step])):
+    # Two group sizes, since a rounding that happens to change no token's experts costs far less than most.
+    costs = (rounding_error(source, BITS[step], group) for group in (32, 64) if step in BITS)
+    if error <= TOLERANCE or any(error <= TOLERANCE + 2 * cost for cost in costs):
         return Outcome("same", error=error)
     said = [text.removeprefix(DIFFERS) for r in records if (text := r.getMessage()).startswith(DIFFERS)]
     if step == "float" and said and all("sliding_window" in text for text in said):

@@ -75,8 +75,16 @@ def test_an_absent_setting_has_transformers_default(tmp_path):
     assert error(Source(tmp_path / "m").load(), truth) < 3e-3
 
 
-def test_a_setting_that_mlx_lm_ignores_is_in_the_report(tmp_path):
-    truth = save_reference("qwen3_moe", "YaRN", tmp_path / "m")
+def test_olmo_is_calibrated_without_the_package_of_its_older_format(tmp_path, capsys):
+    truth = save_reference("olmo", "as saved", tmp_path / "m")
+    mlxq.quantize(tmp_path / "m", "8bit", tmp_path / "out", calibration_tokens=128)
+    assert error(mlx_lm.load(str(tmp_path / "out"))[0], truth) < 0.03
+    assert not capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "minicpm3"])
+def test_a_setting_that_mlx_lm_ignores_is_in_the_report(tmp_path, kind):
+    truth = save_reference(kind, "YaRN", tmp_path / "m")
     report = mlxq.quantize(tmp_path / "m", "8bit", tmp_path / "out", method="rtn")
     assert error(mlx_lm.load(str(tmp_path / "out"))[0], truth) > 0.1
     assert "ignores the yarn scaling" in report["notes"][0]

@@ -8,7 +8,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -177,6 +177,13 @@ def load_stock(folder: Path, trust_remote_code: bool = False) -> nn.Module:
         raise MlxqError(f"mlx-lm cannot load {folder}: {summary(error)}") from error
 
 
+def _tokenizer_defaults(folder: Path) -> Config | None:
+    """mlx-lm imports the module of the stated type for them, and `olmo`, which mlxq never runs, exits."""
+    with suppress(SystemExit), redirect_stdout(None):
+        return mlx_lm_utils._tokenizer_defaults(folder)
+    return None
+
+
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     """mlx-lm's wrapper of the folder's tokenizer."""
     stops = read_config(folder).get("eos_token_id")
@@ -184,7 +191,8 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
         refuse_pointer(folder / name)
     try:
         with _no_bytecode(), _readable(folder) as path:
-            tokenizer = mlx_lm_utils.load_tokenizer(path, {"trust_remote_code": trust_remote_code}, stops)
+            settings, defaults = {"trust_remote_code": trust_remote_code}, _tokenizer_defaults(path)
+            tokenizer = mlx_lm_utils._load_tokenizer(path, settings, eos_token_ids=stops, defaults=defaults)
         # Without its files transformers may build an empty tokenizer rather than fail.
         if not tokenizer.encode("a test", add_special_tokens=False):
             raise ValueError("it has no vocabulary")

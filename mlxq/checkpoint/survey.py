@@ -75,7 +75,7 @@ def _failure(source: Source, grids: Mapping[str, Grid]) -> str | None:
                 return "mlx-lm rewrites its weight on every load"
         model(mx.zeros((1, 2), mx.int32))
     except Exception as error:
-        return f"mlx-lm cannot run it quantized ({summary(error, 120)})"
+        return f"mlx-lm cannot run it{' quantized' * bool(grids)} ({summary(error, 120)})"
     return None
 
 
@@ -102,7 +102,8 @@ def survey(source: Source) -> Layout:
             )
     obstacles = obstacles_of(model, partial(_failure, source))
     if obstacles and (reason := _failure(source, {})):
-        raise MlxqError(f"{source.location.name} does not run even unquantized: {reason}. Check config.json.")
+        remedy = "Use a Mac" if "No Metal" in reason else "Check config.json"
+        raise MlxqError(f"{source.location.name} does not run even unquantized: {reason}. {remedy}.")
     vocabulary = (source.config.get("text_config") or source.config).get("vocab_size")
     return source.parts.extend(layout_of(model, blocks_of(model), obstacles, source.stored_grids, vocabulary))
 

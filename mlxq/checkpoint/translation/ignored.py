@@ -62,6 +62,8 @@ def _rope(rope: Config, model: nn.Module) -> Iterator[str]:
     kind = rope["rope_type"]
     found = [m for m in model.modules() if re.search("rope|rotary", type(m).__name__, re.IGNORECASE)]
     plain = [m for m in found if type(m) is nn.RoPE and m.scale == 1]
+    if kind not in ("longrope", "su"):  # some models have LongRoPE whatever the config says
+        plain += [m for m in found if type(m).__name__ == "SuScaledRoPE"]
     if kind not in ("default", "mrope") and rope.get("factor") != 1 and len(plain) == len(found):
         yield f"mlx-lm ignores the {kind} scaling of RoPE"
     elif kind == "yarn" and rope.get("truncate") is False:
