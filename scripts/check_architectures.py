@@ -12,6 +12,7 @@ import argparse
 import json
 import logging
 import os
+import re
 import sys
 import tempfile
 import traceback
@@ -195,7 +196,8 @@ def table(results: dict[str, dict[str, Outcome]]) -> str:
     for model_type, outcomes in results.items():
         words = defaultdict(lambda: "", {column: outcome.kind for column, outcome in outcomes.items()})
         words["search"] = words["search"].replace("same", "runs")
-        said = " ".join(dict.fromkeys(outcome.detail for outcome in outcomes.values() if outcome.detail))
+        sentences = (part for o in outcomes.values() for part in re.split(r"(?<=\.) ", o.detail) if part)
+        said = " ".join(dict.fromkeys(sentences))
         rows.append([f"`{model_type}`", *(words[column] for column in columns), said.replace("|", "\\|")])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
