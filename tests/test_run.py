@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import mlx.core as mx
 import mlx_lm
@@ -107,6 +108,14 @@ def test_needs_no_compiler_and_does_not_wait_for_an_idle_pipe(folder, tmp_path):
     os.close(idle)
     os.close(writer)
     assert result.stdout.decode() == mlxq.generate(folder, "Why is the sky blue?", max_tokens=6).text + "\n"
+
+
+@pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not installed")
+@pytest.mark.parametrize("flags", [[], ["--trust-remote-code"]])
+def test_pytorch_is_imported_only_where_it_may_be_needed(folder, flags):
+    code = "import sys, mlxq.cli; mlxq.cli.main(standalone_mode=False); print('torch' in sys.modules)"
+    command = [sys.executable, "-c", code, "plan", folder, "--bits", "4", *flags]
+    assert subprocess.run(command, capture_output=True, text=True).stdout.endswith(f"\n{bool(flags)}\n")
 
 
 def transcript(conversation):

@@ -1,6 +1,8 @@
 """The command line: parse, call one function of `mlxq`, print."""
 
 import importlib
+import sys
+from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -27,6 +29,19 @@ _COMMANDS = {
 }
 """The module of `mlxq.cli` that holds each command, as `<name>_command`."""
 
+_MAY_NEED_TORCH = {"--image", "--calibration", "--tasks", "--trust-remote-code"}
+"""Flags that run a processor of images, or other people's code."""
+
+
+def hide_torch(arguments: list[str]) -> None:
+    """transformers imports PyTorch wherever it finds it, which costs up to 0.6 GB and some seconds."""
+    if _MAY_NEED_TORCH & {argument.partition("=")[0] for argument in arguments}:
+        return
+    if find_spec("torch") and not {"torch", "transformers"} & sys.modules.keys():
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        importlib.import_module("mlxq.checkpoint.architecture")  # transformers looks once, at this import
+        del sys.modules["torch"]
+
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -38,6 +53,7 @@ class _Commands(click.Group):
         return getattr(importlib.import_module(f"mlxq.cli.{_COMMANDS[cmd_name]}"), f"{cmd_name}_command")
 
     def invoke(self, ctx: click.Context) -> Any:
+        hide_torch(ctx.args)
         try:
             with command_line(), show_notices():
                 return super().invoke(ctx)

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 from mlxq.checkpoint.location import side_files
@@ -85,8 +84,10 @@ def _seconds(stage: Stage) -> float:
 
 
 def _library_bytes() -> int:
-    """transformers imports PyTorch wherever it finds it."""
-    return 130_000_000 + 330_000_000 * bool(find_spec("torch"))
+    """transformers imports PyTorch wherever it finds it, but most commands hide it."""
+    from transformers.utils import is_torch_available
+
+    return 130_000_000 + 600_000_000 * is_torch_available()
 
 
 def _process_bytes(source: Source) -> int:
