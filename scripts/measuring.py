@@ -42,11 +42,11 @@ def measure(label: str, *arguments: object, python: str = sys.executable) -> Cos
 
 def local_copy(model: str) -> Path:
     """The folder of a model, downloaded first so that no timing includes that."""
-    from huggingface_hub import snapshot_download, utils
+    from mlxq.checkpoint.location import locate
 
-    utils.disable_progress_bars()
-    patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
-    return Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=patterns))
+    location = locate(model)
+    location.fetch([name for name in location.files if name.endswith(".safetensors")])
+    return location.folder
 
 
 def cost_by_depth(scratch: Path, layers: int, *options: object) -> tuple[Cost, Cost]:

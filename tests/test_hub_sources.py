@@ -22,6 +22,13 @@ def test_a_plan_downloads_no_weights_and_has_the_exact_size(stocked, tmp_path):
     assert report["bytes"] == plan.nbytes and report["source"]["revision"] == stocked.head(REPO)
 
 
+def test_a_trainers_logs_are_not_downloaded(stocked, tmp_path):
+    stocked.repos[REPO] |= {"trainer_state.json": b"{}", "all_results.json": b"{}"}
+    mlxq.plan(REPO, "4bit")
+    names = {path.name for path in (tmp_path / "hub-cache").rglob("snapshots/*/*")}
+    assert "config.json" in names and not names & {"trainer_state.json", "all_results.json"}
+
+
 def test_a_missing_or_gated_repo_is_named(stocked, tmp_path):
     with pytest.raises(mlxq.MlxqError, match="org/other is neither a folder nor a Hub repo"):
         mlxq.quantize("org/other", "4bit", tmp_path / "out")

@@ -28,6 +28,9 @@ SIDE_FILES = (
 
 TEMPLATE_FOLDER = "additional_chat_templates"
 
+_READ = ("README.md", "*config.json", "*.index.json", "*manifest.json", "mlxq-*.json")
+"""The other small files that a job may read. A repo may also hold a trainer's logs, of any size."""
+
 _DOWNLOADS = 8
 
 
@@ -163,7 +166,7 @@ def _cached(repo: str, revision: str | None) -> Location | None:
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None) -> Location:
-    """Find a folder, or download everything of a Hub model but its weights."""
+    """Find a folder, or download the small files of a Hub model."""
     path = Path(model).expanduser()
     if path.is_dir():
         if revision:
@@ -190,9 +193,7 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Locati
         notice(f"The Hub cannot be reached, so the cached copy of {repo} is used.")
         return cached
     files = tuple(sorted(sibling.rfilename for sibling in info.siblings or ()))
-    small = [
-        f for f in files if is_side_file(f) or f == "README.md" or ("/" not in f and f.endswith(".json"))
-    ]
+    small = [f for f in files if is_side_file(f) or ("/" not in f and any(fnmatch(f, p) for p in _READ))]
     if not (first := small[:1] or files[:1]):
         raise MlxqError(f"{repo} holds no files. Check the name and {argument('revision')}.")
     with disable_progress_bars():
