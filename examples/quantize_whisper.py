@@ -18,7 +18,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, model_info
 from mlx_audio.stt.models.whisper.audio import log_mel_spectrogram, pad_or_trim
 from mlx_audio.stt.utils import load_audio, load_model
 
@@ -31,7 +31,11 @@ Batch = tuple[mx.array, mx.array]
 
 
 def download() -> Path:
-    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+    names = [file.rfilename for file in model_info(MODEL).siblings or ()]
+    paths = [
+        hf_hub_download(MODEL, name) for name in names if name.endswith((".json", ".safetensors", ".txt"))
+    ]
+    return Path(paths[0]).parent
 
 
 def speak(folder: Path, count: int) -> list[Path]:

@@ -1,4 +1,7 @@
-"""Adam on scales, biases, norms and routers, each moved by a share of its own size, so one rate suits all."""
+"""RMSprop on scales, biases, norms and routers. Each moves by a share of its own size, so one rate suits all.
+
+Adam's momentum gives no lower KL, and takes half as much memory again.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,8 +12,8 @@ import mlx.core as mx
 from mlxq.distil.student import Student, Tensors
 from mlxq.walk.ranks import Ranks
 
-BETAS = 0.9, 0.99
-RATES = {"scales": 0.02, "biases": 0.005, "norms": 0.002, "routers": 0.003}
+_DECAY = 0.99
+RATES = {"scales": 0.02, "biases": 0.0015, "norms": 0.003, "routers": 0.003}
 """The largest steps. Of scales: as a share of the scale, over the largest code. Of biases: as a share of the
 scale. Of norms: as a share of each weight. Of routers: as a share of their root mean square."""
 
@@ -38,11 +41,10 @@ class Trained:
 
 
 @mx.compile
-def _adam(gradient: mx.array, mean: mx.array, square: mx.array, rate: mx.array) -> tuple[mx.array, ...]:
-    """The step, and the new moments."""
-    mean = BETAS[0] * mean + (1 - BETAS[0]) * gradient
-    square = BETAS[1] * square + (1 - BETAS[1]) * gradient * gradient
-    return -rate * mean * mx.rsqrt(square + 1e-30), mean, square
+def _rmsprop(gradient: mx.array, square: mx.array, rate: mx.array) -> tuple[mx.array, mx.array]:
+    """The step, and the gradient's new mean square."""
+    square = _DECAY * square + (1 - _DECAY) * gradient * gradient
+    return -rate * gradient * mx.rsqrt(square + 1e-30), square
 
 
 class Optimizer:
@@ -56,11 +58,7 @@ class Optimizer:
         self._student, self.trained, self._ranks = student, trained, ranks
         self._dtypes = {name: student.tensors[name].dtype for name in trained.tensors}
         student.update({name: student.tensors[name].astype(mx.float32) for name in trained.tensors})
-        self._moments = {
-            f"{name}:{moment}": mx.zeros_like(student.tensors[name])
-            for name in trained.tensors
-            for moment in ("mean", "square")
-        }
+        self._moments = {f"{name}:square": mx.zeros_like(student.tensors[name]) for name in trained.tensors}
         self._rate = mx.zeros(())
 
     @property
@@ -75,11 +73,20 @@ class Optimizer:
 
     def stored(self) -> Tensors:
         """The trained tensors in the checkpoint's dtypes."""
-        return {name: self._student.tensors[name].astype(dtype) for name, dtype in self._dtypes.items()}
+        tensors = self._student.tensors
+        stored = {name: tensors[name].astype(dtype) for name, dtype in self._dtypes.items()}
+        for path in self.trained.modules:
+            if not (
+                grid := self._student.grids[path]
+            ).symmetric:  # the rounded scale leaves the middle in place
+                scales, biases = f"{path}.scales", f"{path}.biases"
+                moved = (tensors[scales] - stored[scales]) * (grid.top / 2)
+                stored[biases] = (tensors[biases] + moved).astype(self._dtypes[biases])
+        return stored
 
     def set_rate(self, rate: float, step: int) -> None:
         """Use the share `rate` of `RATES` in the step that has `step` others before it."""
-        self._rate = mx.array(rate * (1 - BETAS[1] ** (step + 1)) ** 0.5 / (1 - BETAS[0] ** (step + 1)))
+        self._rate = mx.array(rate * (1 - _DECAY ** (step + 1)) ** 0.5)
 
     def _relative_gradients(self, name: str, weight: mx.array, gradient: mx.array) -> Tensors:
         path = name.removesuffix(".weight")
@@ -120,10 +127,8 @@ class Optimizer:
             relative |= self._relative_gradients(name, weight, gradients[name])
         steps, moments, moved = {}, {}, Tensors()
         for name, gradient in self._summed(relative).items():
-            mean, square = f"{name}:mean", f"{name}:square"
-            steps[name], moments[mean], moments[square] = _adam(
-                gradient, self._moments[mean], self._moments[square], self._rate
-            )
+            square = f"{name}:square"
+            steps[name], moments[square] = _rmsprop(gradient, self._moments[square], self._rate)
         for name in weights:
             moved |= self._moved(name, steps)
         self._moments |= moments

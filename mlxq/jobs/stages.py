@@ -285,7 +285,7 @@ class Shapes:
         )
 
     def distilling(self, budget: Budget, tokens: int) -> Stage:
-        """Training, which holds the quantized model, Adam's state, the source's head and one block's work."""
+        """Training holds the quantized model, RMSprop's state, the source's head and one block's work."""
         trained = [row for rows in (*self._blocks, self._outside) for row in rows if is_calibrated(row)]
         values = sum(2 * row.module.size // row.grid.group_size for row in trained if row.grid)
         ends = self._resident(self._outside, False) + sum(
@@ -299,14 +299,14 @@ class Shapes:
             for rows in self._blocks or [self._outside]
         )
         logits, inputs = 8 * min(budget.piece, STEP_TOKENS * self._words), STEP_TOKENS * self._width
-        # A trained value is a float32 with two moments, and during a check also has its stored form.
+        # A trained value is a float32 with a mean square, and during a check also has its stored form.
         memory = (
-            self._student() + 14 * values + ends + _FLOAT * (max(block, logits) + inputs * len(self._blocks))
+            self._student() + 10 * values + ends + _FLOAT * (max(block, logits) + inputs * len(self._blocks))
         )
         count, size = tokens / STEP_TOKENS, self.plan.layout.size
         flops = tokens * (8 * self._active + 6 * self._words * self._width)
         steps = tokens * (len(self._blocks) * (25 * self._widest + 50 * self._width) + 15 * self._words)
         # The labels, and the saved and the best state, each beside its successor.
-        disk = _FLOAT * self._width * tokens + 26 * values
+        disk = _FLOAT * self._width * tokens + 18 * values
         launches = 400 * count * len(self._blocks)
         return Stage(self._with_cache(budget, memory), disk, flops, steps + 8 * count * size, launches, disk)

@@ -42,7 +42,7 @@ def _distillation(record: DistillationReport) -> str:
     rates = ", ".join(f"{rate:g} for {text(name)}" for name, rate in record["rates"].items())
     return (
         f"It was trained against its source on {record['tokens']:,} tokens, of which it wrote "
-        f"{record['written_tokens']:,} itself, by Adam at relative rates of {rates}. On "
+        f"{record['written_tokens']:,} itself, by RMSprop at relative rates of {rates}. On "
         f"{record['held_out_tokens']:,} held-out tokens, its KL went from {record['kl_before']:.4f} to "
         f"{record['kl_after']:.4f}." + " Training diverged, and ended early." * record["diverged"]
     )
