@@ -13,6 +13,8 @@ from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.source import Source
 from mlxq.corpus import tokens
 from mlxq.device.kernels import batch_kernels
+from mlxq.jobs.calibration import prepare_calibration
+from mlxq.jobs.inputs import Options
 
 
 def float_model(source, weights=()):
@@ -20,6 +22,24 @@ def float_model(source, weights=()):
     model.load_weights(list(weights), strict=False)
     model.set_dtype(mx.float32)
     return model
+
+
+@pytest.mark.parametrize(
+    ("experts", "method", "characters", "expected"),
+    [
+        (8, "calibrated", 0, 16384),
+        (16, "calibrated", 0, 32768),
+        (128, "calibrated", 0, 49152),
+        (128, "calibrated", 20480, 20480),
+        (4, "distilled", 0, 49152),
+    ],
+)
+def test_the_default_tokens_grow_with_experts(tmp_path, notices, experts, method, characters, expected):
+    folder = make_model(tmp_path / "m", "qwen3_moe", num_experts=experts, num_hidden_layers=1)
+    (text := tmp_path / "text.txt").write_text("abc " * (characters // 4))
+    options = Options(method, [text] if characters else ())
+    calibration = prepare_calibration(Source(folder), mlxq.plan(folder, "4bit"), None, options)
+    assert calibration.text.given.size == expected and "fewer" not in notices()
 
 
 def test_the_stand_in_kernels_have_the_gradients_of_the_real_ones(tmp_path, stand_ins):

@@ -9,7 +9,7 @@ from mlxq.corpus.tokens import WINDOW
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
 from mlxq.jobs.distillation import Distillation, prepare_distillation
-from mlxq.jobs.inputs import CalibrationText, Options, calibration_text
+from mlxq.jobs.inputs import CalibrationText, Options, calibration_text, default_tokens
 from mlxq.jobs.pictures import Pictures
 from mlxq.jobs.rounding import Rounder
 from mlxq.progress import Progress, notice
@@ -84,7 +84,10 @@ def prepare_calibration(
         recorded.setdefault("tokens", settings.pop("nsamples") * WINDOW)
     if settings:
         notice(f"The tuned method takes no gradient steps, so it does not use {', '.join(settings)}.")
-    text = calibration_text(source, options.calibration, options.calibration_tokens, recorded)
+    default = default_tokens(plan.layout, source.config, options.method)
+    text = calibration_text(
+        source, options.calibration, options.calibration_tokens, recorded, default=default
+    )
     walk = schedule(subject_of(source))
     excluded = {path: walk.excluded[path] for path in wanted if path in walk.excluded}
     pictures = _pictures(source, text, recorded)

@@ -15,7 +15,7 @@ from mlxq.corpus.images import split_images
 from mlxq.corpus.tokens import window_length
 from mlxq.device import on_cpu
 from mlxq.errors import MlxqError
-from mlxq.jobs.inputs import CALIBRATION_TOKENS, DISTIL_TOKENS, Options, as_list
+from mlxq.jobs.inputs import DISTIL_TOKENS, Options, as_list, default_tokens
 from mlxq.jobs.stages import Shapes, Stage, block_of, is_calibrated
 from mlxq.progress import notice
 from mlxq.recipe import Plan, Recipe
@@ -104,9 +104,8 @@ def _stages(
     source: Source, plan: Plan, recipe: Recipe | None, options: Options, searching: bool, making: bool
 ) -> list[Callable[[Budget], Stage]]:
     recorded = recipe.calibration if recipe else {}
-    shapes = Shapes(
-        plan, source.config, options.calibration_tokens or recorded.get("tokens", CALIBRATION_TOKENS)
-    )
+    default = default_tokens(plan.layout, source.config, options.method)
+    shapes = Shapes(plan, source.config, options.calibration_tokens or recorded.get("tokens", default))
     calibrating = making and options.method != "rtn" and any(map(is_calibrated, plan.rows))
     names = as_list(options.calibration) or [recorded.get("text", "")]
     distilling = calibrating and options.method == "distilled"

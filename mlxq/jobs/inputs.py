@@ -17,9 +17,11 @@ from mlxq.corpus.records import Document
 from mlxq.corpus.selfwritten import continue_windows
 from mlxq.errors import MlxqError
 from mlxq.grid import AFFINE_GROUPS
+from mlxq.layout import Layout
 from mlxq.progress import Progress, notice
 from mlxq.recipe import METHODS, Recipe, bundled_recipes, parse_size, read_recipe
 from mlxq.recipe.rules import AS_IS
+from mlxq.runtime.footprint import experts_per_token
 from mlxq.walk import store
 from mlxq.wording import argument
 
@@ -28,6 +30,9 @@ Files = PathLike | Sequence[PathLike]
 RecipeLike = PathLike | Mapping[str, Any]
 
 CALIBRATION_TOKENS = 16384
+_MOST_DEFAULT_TOKENS = 49152
+"""About all of the bundled text."""
+_EXPERT_TOKENS = 4096
 DISTIL_TOKENS = 131072
 BITS = (2, 3, 4, 5, 6, 8)
 """The widths that have a bundled recipe."""
@@ -181,16 +186,26 @@ class CalibrationText:
         return {"text": self.kind, "tokens": windows.size, "sha256": tokens.digest(windows)}
 
 
+def default_tokens(layout: Layout, config: Mapping[str, Any], method: str) -> int:
+    """How many tokens to calibrate on: more where each expert sees few of them, and before distillation."""
+    if method == "distilled":
+        return _MOST_DEFAULT_TOKENS
+    experts = max((m.shape[0] for m in layout.modules if m.role == "experts" and len(m.shape) > 2), default=0)
+    wanted = _EXPERT_TOKENS * (experts // experts_per_token(config))
+    return min(max(wanted, CALIBRATION_TOKENS), _MOST_DEFAULT_TOKENS)
+
+
 def calibration_text(
     source: Source,
     given: Files,
     count: int | None,
     recorded: Mapping[str, Any],
     extra: float = 0,
+    default: int = CALIBRATION_TOKENS,
 ) -> CalibrationText:
     """Read the text that was asked for, or else the text `recorded` in a recipe, or else the bundled one.
 
-    `extra` is the share of tokens to take beyond `count`.
+    `extra` is the share of tokens to take beyond `count`. `default` is the count where none is given.
     """
     names, images = split_images(as_list(given), folders="vision" in source.parts.roles.values())
     if not names and recorded.get("text") == "files":
@@ -200,14 +215,18 @@ def calibration_text(
         )
     own = "self" in names or (not names and recorded.get("text") == "self")
     files = [tokens.read_documents(name, skip=set(images)) for name in names if name != "self"]
-    if count is None:
-        count = recorded.get("tokens", CALIBRATION_TOKENS)
-    count += int(count * extra)
     tokenizer, length = (
         load_tokenizer(source.folder, source.trust_remote_code),
         tokens.window_length(source.config),
     )
     bundled = [tokens.read_documents(file) for file in tokens.CALIBRATION_FILES]
+    if (
+        count is None and not own and default > CALIBRATION_TOKENS
+    ):  # a text that falls short of it is no fault
+        available = len(tokens.token_ids(files or bundled, tokenizer, default))
+        default = max(CALIBRATION_TOKENS, min(default, available))
+    count = recorded.get("tokens", default) if count is None else count
+    count += int(count * extra)
     windows = seeds = None
     if files or not own:
         windows = tokens.to_windows(files or bundled, tokenizer, count // 2 if own else count, length)
