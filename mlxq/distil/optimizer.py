@@ -13,7 +13,7 @@ from mlxq.distil.student import Student, Tensors
 from mlxq.walk.ranks import Ranks
 
 _DECAY = 0.99
-RATES = {"scales": 0.02, "biases": 0.0015, "norms": 0.003, "routers": 0.003}
+RATES = {"scales": 0.015, "biases": 0.001, "norms": 0.003, "routers": 0.003}
 """The largest steps. Of scales: as a share of the scale, over the largest code. Of biases: as a share of the
 scale. Of norms: as a share of each weight. Of routers: as a share of their root mean square."""
 
