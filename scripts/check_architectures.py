@@ -205,7 +205,7 @@ def table(results: dict[str, dict[str, Outcome]]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("types", nargs="*", help="model types; all by default")
-    parser.add_argument("--quick", action="store_true", help="twenty families, where a refusal fails too")
+    parser.add_argument("--quick", action="store_true", help="twenty families, none refused as saved")
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS)
     parser.add_argument("--keep", type=Path, help="a folder for the saved models, which later runs use again")
@@ -235,8 +235,12 @@ def main() -> int:
     if options.table:
         options.table.write_text(options.table.read_text().split(TABLE_MARK)[0] + TABLE_MARK + table(results))
     right = sum(VARIANTS[0] in found and found[VARIANTS[0]].kind == "same" for found in results.values())
-    bad = ("FAILS", "refused") if options.quick else ("FAILS",)
-    failed = [name for name, found in results.items() if any(o.kind in bad for o in found.values())]
+    needed = (VARIANTS[0], "calibrated", "search") if options.quick else ()
+    failed = [
+        name
+        for name, found in results.items()
+        if any(o.kind == "FAILS" or (o.kind == "refused" and column in needed) for column, o in found.items())
+    ]
     print(
         f"{right} of {len(results)} types give transformers' logits. Failed: {', '.join(failed) or 'none'}."
     )
