@@ -24,10 +24,12 @@ from mlxq.distil.student import Student
 from mlxq.distil.text import lay_out
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
-from mlxq.jobs import distillation
+from mlxq.jobs import distillation, inputs
 from mlxq.jobs import stages as costs
 from mlxq.jobs.rounding import Rounder
 from mlxq.jobs.stages import Shapes
+from mlxq.layout import Layout, ModuleInfo
+from mlxq.recipe import read_recipe
 from mlxq.walk.budget import Budget
 
 RECIPE = {"*": {"bits": 2, "group_size": 32}, "@embedding": {"bits": 4, "group_size": 32}}
@@ -289,6 +291,23 @@ def test_checks_never_use_the_text_that_calibration_fitted(made):
 def test_a_model_that_loses_nothing_is_not_trained(tmp_path, notices, edit, recipe):
     report = distil(small(tmp_path / "source", edit=edit), tmp_path / "out", recipe)
     assert "distillation" not in report and "nothing to distil" in notices()
+
+
+@pytest.mark.parametrize(
+    ("cpu", "rows", "recorded", "asked", "expected"),
+    [
+        (True, 10**5, None, None, 131072),
+        (True, 10**6, None, None, 49152),
+        (False, 10**6, None, None, 131072),
+        (True, 10**6, 200_000, None, 200_000),
+        (True, 10**6, 200_000, 300_000, 300_000),
+    ],
+)
+def test_a_cpu_gives_a_large_model_fewer_default_tokens(monkeypatch, cpu, rows, recorded, asked, expected):
+    monkeypatch.setattr(inputs, "on_cpu", lambda: cpu)
+    recipe = read_recipe({"*": 2, "$distillation": {"tokens": recorded}}) if recorded else None
+    options = inputs.Options("distilled", distil_tokens=asked)
+    assert inputs.training_tokens(Layout((ModuleInfo("w", (rows, 1024)),)), recipe, options) == expected
 
 
 def test_a_count_of_tokens_must_be_positive(made, tmp_path):

@@ -23,7 +23,7 @@ from mlxq.distil.text import HELD_OUT_TOKENS, STEP_TOKENS, Text, lay_out
 from mlxq.distil.trainer import Outcome
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
-from mlxq.jobs.inputs import DISTIL_TOKENS, CalibrationText, Options
+from mlxq.jobs.inputs import CalibrationText, Options, training_tokens
 from mlxq.jobs.launch import together
 from mlxq.jobs.rounding import Rounder
 from mlxq.packing import take_packed
@@ -176,7 +176,7 @@ def prepare_distillation(
     _check_gradients(source, schedule, trained)
     length = tokens.window_length(source.config)
     rows = -(-STEP_TOKENS // length)
-    steps = -(-(options.distil_tokens or recorded.get("tokens", DISTIL_TOKENS)) // (rows * length))
+    steps = -(-training_tokens(plan.layout, recipe, options) // (rows * length))
     tokenizer = load_tokenizer(source.folder, source.trust_remote_code)
     calibrated = 0 if calibration.given is None else calibration.given.size
     ids = tokens.token_ids(

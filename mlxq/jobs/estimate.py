@@ -15,7 +15,7 @@ from mlxq.corpus.images import split_images
 from mlxq.corpus.tokens import window_length
 from mlxq.device import on_cpu
 from mlxq.errors import MlxqError
-from mlxq.jobs.inputs import DISTIL_TOKENS, Options, as_list, default_tokens
+from mlxq.jobs.inputs import Options, as_list, default_tokens, training_tokens
 from mlxq.jobs.stages import Shapes, Stage, block_of, is_calibrated
 from mlxq.progress import notice
 from mlxq.recipe import Plan, Recipe
@@ -122,7 +122,7 @@ def _stages(
     ]
     stages = [stage for needed, stage in wanted if needed]
     if distilling:
-        tokens = options.distil_tokens or (recipe.distillation if recipe else {}).get("tokens", DISTIL_TOKENS)
+        tokens = training_tokens(plan.layout, recipe, options)
         footprint = Footprint(source.load(shapes_only=True), plan.layout, source.config)
         cache, _ = footprint.at(window_length(source.config))
         stages.append(partial(shapes.student_writing, tokens=tokens, cache_bytes=cache))

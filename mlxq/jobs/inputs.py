@@ -15,6 +15,7 @@ from mlxq.corpus import tokens
 from mlxq.corpus.images import split_images
 from mlxq.corpus.records import Document
 from mlxq.corpus.selfwritten import continue_windows
+from mlxq.device import on_cpu
 from mlxq.errors import MlxqError
 from mlxq.grid import AFFINE_GROUPS
 from mlxq.layout import Layout
@@ -33,7 +34,9 @@ CALIBRATION_TOKENS = 16384
 _MOST_DEFAULT_TOKENS = 49152
 """About all of the bundled text."""
 _EXPERT_TOKENS = 4096
-DISTIL_TOKENS = 131072
+_DISTIL_TOKENS = 131072
+_LARGE_FOR_A_CPU = 500_000_000
+"""Weights. Beyond this, a CPU takes hours to write more text than it is given, and to train on it."""
 BITS = (2, 3, 4, 5, 6, 8)
 """The widths that have a bundled recipe."""
 
@@ -193,6 +196,12 @@ def default_tokens(layout: Layout, config: Mapping[str, Any], method: str) -> in
     experts = max((m.shape[0] for m in layout.modules if m.role == "experts" and len(m.shape) > 2), default=0)
     wanted = _EXPERT_TOKENS * (experts // experts_per_token(config))
     return min(max(wanted, CALIBRATION_TOKENS), _MOST_DEFAULT_TOKENS)
+
+
+def training_tokens(layout: Layout, recipe: Recipe | None, options: Options) -> int:
+    """How many tokens to distil on: those asked for, or those that the recipe records, or a default."""
+    default = _MOST_DEFAULT_TOKENS if on_cpu() and layout.size > _LARGE_FOR_A_CPU else _DISTIL_TOKENS
+    return options.distil_tokens or (recipe.distillation if recipe else {}).get("tokens", default)
 
 
 def calibration_text(
