@@ -3,8 +3,8 @@
     python scripts/compare_dwq.py MODEL RECIPE DIR [--tokens N] [--rates 1e-6 1e-5 1e-4]
 
 It writes DIR/distilled, and DIR/dwq-RATE for each learning rate, to be scored with `mlxq eval`. DWQ starts
-from plain rounding and keeps its other defaults. On a CPU, where MLX's 16-bit and quantized products
-never reach BLAS, it computes in float32 on dequantized weights.
+from plain rounding, takes two windows a step, and keeps its other defaults. On a CPU, where MLX's 16-bit and
+quantized products never reach BLAS, it computes in float32 on dequantized weights.
 """
 
 import argparse
@@ -29,7 +29,7 @@ from mlxq.device import on_cpu
 from mlxq.device.kernels import batch_kernels
 from mlxq.packing import unpack
 
-BATCH = 4
+BATCH = 2  # At DWQ's own 4, a model of 135M weights takes 21 GB on a CPU.
 
 
 def distil(model: str, recipe: str, tokens: int | None, folder: Path) -> Report:
