@@ -20,6 +20,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from measuring import DENSE, local_copy
 
@@ -40,19 +41,20 @@ def symmetric(recipe: dict[str, Any]) -> dict[str, Any]:
 RECIPES: dict[str, dict[str, Any]] = {
     **{str(bits): {"*": bits, "@head": 16} for bits in (2, 3, 4, 8)},
     **{f"{bits}-symmetric": symmetric({"*": bits, "@head": 16}) for bits in (3, 4)},
+    "4-in-part": {"*": 4, "@head": 16, "*layers.1.self_attn.o_proj": 16},
     "mixed": MIXED,
     "mixed-symmetric": symmetric(MIXED),
     "symmetric-in-part": {"*": 4, "@head": 16, "@attention": {"bits": 4, "symmetric": True}},
 }
 FORMATS = ("auto-round", "gptq")
 TOLERANCE = 0.01
-"""Of the logits' spread. The kernels compute in 16 bits, and a zero point that is off by one gives over 1."""
+"""Of the logits' spread, past what float16 alone costs. A zero point that is off by one gives over 1."""
 
 WHOLE = (DENSE, "qwen3_moe")
-"""These get every recipe, and other models only the mix."""
+"""These get every recipe, and other models only two."""
 RANDOM = (
     *("qwen3_moe", "deepseek_v3", "glm4_moe", "granitemoe", "mixtral", "gpt_oss", "qwen3_next"),
-    *("qwen3_5_moe", "gemma3", "gemma4", "llama4", "qwen2", "phi3"),
+    *("qwen3_5_moe", "gemma3", "gemma4", "mistral3", "qwen2_5_vl", "llama4", "qwen2", "phi3"),
 )
 
 
@@ -105,7 +107,10 @@ def run_loader(loader: str, exports: list[Path]) -> None:
             if loader == "GPTQModel":
                 from gptqmodel import GPTQModel
 
-                model = GPTQModel.load(str(export), device="cpu", backend="torch", dtype=torch.float16).model
+                with patch("transformers.AutoProcessor.from_pretrained"):  # the random models have none
+                    model = GPTQModel.load(
+                        str(export), device="cpu", backend="torch", dtype=torch.float16
+                    ).model
             else:
                 dtype = torch.float32 if loader == "reference" else torch.float16
                 sees = "vision_config" in json.loads((export / "config.json").read_text())
@@ -151,7 +156,7 @@ def main() -> int:
     refusals: dict[tuple[Path, str], str | None] = {}
     for model in arguments.models:
         source = source_of(model, folder)
-        for name in arguments.recipes or (RECIPES if model in WHOLE else ["mixed"]):
+        for name in arguments.recipes or (RECIPES if model in WHOLE else ["mixed", "4-in-part"]):
             case = folder / Path(model).name / name
             for format in FORMATS:
                 settings = {"recipe": RECIPES[name], "method": arguments.method}
@@ -161,7 +166,8 @@ def main() -> int:
                     jobs[loader, format].append(export)
                     refusals[export, loader] = loaders[loader]
             write_reference(source, export, case / "reference")
-            jobs["reference", ""].append(case / "reference")
+            for loader in ("reference", "float16"):
+                jobs[loader, ""].append(case / "reference")
     with (folder / "tools.log").open("w") as log:
         for (loader, _), exports in jobs.items():
             command = [arguments.python, __file__, folder, "--load", loader, *exports]
@@ -169,8 +175,8 @@ def main() -> int:
             subprocess.run(command, stdout=log, stderr=log, check=True, env=environment)
     failures = 0
     for (export, loader), refusal in sorted(refusals.items()):
-        result = distance(export, loader)
-        right = not isinstance(result, str) and result <= TOLERANCE
+        result, floor = distance(export, loader), distance(export.with_name("reference"), "float16")
+        right = not isinstance(result, str) and result <= TOLERANCE + float(floor)
         failures += (wrong := right == bool(refusal))
         verdict = "CARD IS WRONG" if wrong else "loads" if right else "fails, as told"
         shown = result if isinstance(result, str) else f"{result:.4f}"

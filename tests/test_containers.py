@@ -167,6 +167,30 @@ def test_a_tower_stays_as_it_is_and_names_keep_their_prefix(tmp_path):
     assert mlxq.verify(folder, source=source).findings == []
 
 
+@pytest.mark.parametrize("family", ["gemma3", "mistral3", "qwen2_5_vl"])
+def test_the_settings_name_the_layers_as_transformers_does_once_it_has_moved_them(tmp_path, family):
+    torch = pytest.importorskip("torch")
+    from multimodal import save_with_transformers
+
+    model = save_with_transformers(source := tmp_path / "source", family)
+    linear = {name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    inner = {name for name in linear if ".language_model.layers." in name}
+    kept = "model.language_model.layers.1.self_attn.o_proj"
+    recipe = {"*": 4, "@head": 16, "*layers.1.self_attn.o_proj": 16}
+
+    folder = export(source, "auto-round", recipe=recipe | {"@attention": 8})
+    settings = settings_of(folder)
+    bits = {name: found[0] for name in linear if (found := stated(settings, name))}
+    assert bits == {name: 8 if "self_attn" in name else 4 for name in inner - {kept}}
+    again = export(source, "auto-round", "again", recipe=folder / "config.json")
+    assert settings_of(again) == settings
+
+    folder = export(source, "gptq", "gptq", recipe=recipe)
+    (listed,) = settings_of(folder)["modules_in_block_to_quantize"]
+    assert {name for name in linear if name.endswith(tuple(listed))} == inner - {kept}
+    assert re.findall(r"^\| (\w+) \| Should", (folder / "README.md").read_text(), re.M) == ["transformers"]
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_codes_survive_the_way_to_mlx_and_to_the_other_format(tmp_path, format):
     folder = export(make_model(tmp_path / "source", "qwen3_moe", dtype=mx.float16, num_experts=11), format)
@@ -329,6 +353,12 @@ def test_a_model_with_its_own_code_takes_it_along(tmp_path):
     [
         ("gptq", {"*_proj": 4}, True, {"GPTQModel", "transformers", "vLLM"}),
         ("gptq", {"*_proj": 4}, False, {"GPTQModel", "transformers"}),
+        (
+            "gptq",
+            {"*_proj": 4, "*q_proj": {"bits": 4, "symmetric": True}},
+            False,
+            {"GPTQModel", "transformers"},
+        ),
         ("gptq", {"*_proj": 4, "*down_proj": 8}, True, {"GPTQModel", "vLLM"}),
         ("auto-round", SYMMETRIC | {"*.1.*q_proj": {"bits": 4, "symmetric": True}}, False, {"transformers"}),
     ],

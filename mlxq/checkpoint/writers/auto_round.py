@@ -12,13 +12,16 @@ _AS_IS = {"bits": 16, "data_type": "float"}
 
 
 def settings(layers: Layers) -> dict[str, Any]:
-    exceptions = layers.single_exceptions() | dict(layers.expert_exceptions())
+    # A loader leaves a layer at random weights if the settings do not have its own name for it.
+    exceptions = {key: g for name, g in layers.single_exceptions().items() for key in layers.spellings(name)}
+    exceptions |= layers.expert_exceptions()
+    lists = sorted(set(filter(None, map(block_list, layers.grids))))
     return {
         "quant_method": "auto-round",
         # vLLM reads only the first, and AutoRound's own kernels take that one only when it is symmetric.
         "packing_format": "auto_round:auto_gptq" if layers.symmetric else "auto_round",
         **fields(layers.default),
         "data_type": "int",
-        "block_name_to_quantize": ",".join(sorted(set(filter(None, map(block_list, layers.grids))))),
+        "block_name_to_quantize": ",".join(key for name in lists for key in layers.spellings(name)),
         "extra_config": {key: fields(grid) if grid else _AS_IS for key, grid in exceptions.items()},
     }

@@ -40,7 +40,9 @@ class Container:
             if tensor.endswith(".weight") and len(entry.shape) == 2
         }
         in_scope = {n: layers.get(n) for n in matrices if layers.get(n) or block_list(n) in lists}
-        self.layers = Layers(in_scope, matrices, source.config["model_type"])
+        self.layers = Layers(
+            in_scope, matrices, source.config["model_type"], "vision_config" in source.config
+        )
         self.entries: dict[str, Entry] = {}
         """The tensors as they are stored."""
         for tensor, entry in self._floats.items():

@@ -33,5 +33,8 @@ def settings(layers: Layers) -> dict[str, Any]:
         }
     if None in layers.grids.values() and not layers.experts:
         # optimum does not read `dynamic`.
-        block["modules_in_block_to_quantize"] = [[name for name, grid in layers.grids.items() if grid]]
+        quantized = (name for name, grid in layers.grids.items() if grid)
+        block["modules_in_block_to_quantize"] = [
+            [key for name in quantized for key in layers.spellings(name)]
+        ]
     return block

@@ -86,6 +86,7 @@ class Layers:
     grids: Mapping[str, Grid | None]
     sizes: Mapping[str, int]
     architecture: str
+    multimodal: bool
 
     @cached_property
     def default(self) -> Grid:
@@ -116,6 +117,15 @@ class Layers:
             if match := _EXPERT.fullmatch(name):
                 found[match[1]][match[2]] = grid
         return found
+
+    def spellings(self, name: str) -> list[str]:
+        """A name, and the one that transformers gives it on loading, if that differs.
+
+        It moves the language model of a multimodal checkpoint, such as Gemma 3's, to `model.language_model`.
+        """
+        bare = re.sub(f"^{_WRAPPERS}", "", name)
+        moved = bare if bare == "lm_head" else f"model.language_model.{bare}"
+        return [name, moved] if self.multimodal and moved != name else [name]
 
     def single_exceptions(self) -> dict[str, Grid | None]:
         """By name, the heads and the layers that depart from the default, but for experts."""

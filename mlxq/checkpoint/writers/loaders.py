@@ -4,6 +4,7 @@ vLLM's limits are read from the source of 0.36. `scripts/check_exports.py` tries
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mlxq.checkpoint.writers.integers import BITS, Layers, joined_name
 from mlxq.wording import argument
@@ -31,6 +32,8 @@ def _auto_round(layers: Layers) -> Iterator[str]:
         yield _INTERLEAVED
     if any("w1" in grids for grids in layers.experts.values()):
         yield "since version 5 it passes over experts named w1, w2 and w3, in AutoRound's own checkpoints too"
+    if layers.architecture.startswith("llama4"):
+        yield "auto-round 0.16 weights the outputs of this architecture's experts, and not their inputs"
 
 
 def _gptqmodel(layers: Layers) -> Iterator[str]:
@@ -40,13 +43,22 @@ def _gptqmodel(layers: Layers) -> Iterator[str]:
         yield "it does not find experts under block_sparse_moe"
     if any(name.endswith(".gate_up_proj") for name, grid in layers.grids.items() if grid):
         yield "it needs gate_up_proj as two layers"
+    if layers.architecture.startswith("gemma4") and layers.experts:
+        yield "it does not read this architecture's experts one by one"
+    moved = any(name.startswith(("language_model.model.", "model.layers.")) for name in layers.grids)
+    if layers.multimodal and moved and layers.architecture != "llama4":
+        yield "it looks for this model's layers under model.language_model, which is not the source's name"
+    if layers.architecture == "glm4_moe":
+        yield "version 7.7 cannot run this architecture's router under transformers 5.27"
 
 
 def _optimum(layers: Layers) -> Iterator[str]:
     lacks = {
         "quantized experts": layers.experts,
         "quantized head": layers.heads,
-        "mix of formats": len(layers.used) > 1,
+        "mix of formats": any(
+            layers.default not in (grid, replace(grid, symmetric=False)) for grid in layers.used
+        ),
     }
     for what in (what for what, found in lacks.items() if found):
         yield f"it reads GPTQ through optimum, which takes no {what} (the auto-round format does)"
