@@ -27,7 +27,8 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
         sizes(1, 1024, 4096, 8, 2) | {"num_experts": 32, "moe_intermediate_size": 512, "vocab_size": 32_000},
     ),
     "8B-block": ("Llama-3.1-8B", {"num_hidden_layers": 1} | SMALL_VOCABULARY),
-    "30B-A3B-block": ("Qwen3-30B-A3B", {"num_hidden_layers": 1} | SMALL_VOCABULARY),
+    # With one block the peak is half that of a deeper MoE.
+    "30B-A3B-blocks": ("Qwen3-30B-A3B", {"num_hidden_layers": 2} | SMALL_VOCABULARY),
 }
 """A published model, and what differs from it."""
 
@@ -118,7 +119,7 @@ def estimates(bench: Bench) -> None:
 
 def blocks(bench: Bench) -> None:
     bench.targets["a block of an 8B model, GB"] = bench.make("quantize", "8B-block", 16384) / 1e3, 5
-    bench.make("quantize", "30B-A3B-block", 16384)
+    bench.make("quantize", "30B-A3B-blocks", 16384)
 
 
 def published(bench: Bench) -> None:
