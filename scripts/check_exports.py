@@ -48,7 +48,10 @@ RECIPES: dict[str, dict[str, Any]] = {
 }
 FORMATS = ("auto-round", "gptq")
 TOLERANCE = 0.01
-"""Of the logits' spread, past what float16 alone costs. A zero point that is off by one gives over 1."""
+"""Of the logits' spread. A zero point that is off by one gives over 1.
+
+Where float16 alone takes the unquantized reference past this, it is counted from that distance.
+"""
 
 WHOLE = (DENSE, "qwen3_moe")
 """These get every recipe, and other models only two."""
@@ -176,7 +179,8 @@ def main() -> int:
     failures = 0
     for (export, loader), refusal in sorted(refusals.items()):
         result, floor = distance(export, loader), distance(export.with_name("reference"), "float16")
-        right = not isinstance(result, str) and result <= TOLERANCE + float(floor)
+        allowance = floor if not isinstance(floor, str) and floor > TOLERANCE else 0
+        right = not isinstance(result, str) and result <= TOLERANCE + allowance
         failures += (wrong := right == bool(refusal))
         verdict = "CARD IS WRONG" if wrong else "loads" if right else "fails, as told"
         shown = result if isinstance(result, str) else f"{result:.4f}"

@@ -369,6 +369,27 @@ def test_the_card_names_the_loaders_of_these_widths(llama, format, recipe, vllm,
     assert ("vllm serve" in card) == ("vLLM" in loaders)
 
 
+@pytest.mark.parametrize(
+    "kind, format, loaders",
+    [
+        ("llama4", "auto-round", set()),
+        ("llama4", "gptq", {"GPTQModel"}),
+        ("gemma4", "auto-round", {"transformers"}),
+        ("gemma4", "gptq", set()),
+        ("glm4_moe", "auto-round", {"transformers"}),
+        ("glm4_moe", "gptq", set()),
+    ],
+)
+def test_the_card_names_the_loaders_that_ran_this_architecture(tmp_path, kind, format, loaders):
+    """The answers are those of the real loaders, from `scripts/check_exports.py`."""
+    pytest.importorskip("torch")
+    from reference_models import save_reference
+
+    save_reference(kind, "", source := tmp_path / "source")
+    card = (export(source, format, recipe="4bit") / "README.md").read_text()
+    assert set(re.findall(r"^\| (\w+) \| Should", card, re.M)) == loaders
+
+
 def test_the_card_shows_no_loader_that_would_give_wrong_logits(tmp_path):
     card = (export(make_model(tmp_path / "source", "gpt_oss"), recipe="4bit") / "README.md").read_text()
     assert "mlxq quantize" in card and "```python" not in card and "vllm serve" not in card

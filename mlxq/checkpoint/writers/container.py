@@ -12,6 +12,7 @@ from mlxq.checkpoint.readers.contents import float_config
 from mlxq.checkpoint.shards import ShardWriter
 from mlxq.checkpoint.source import Source
 from mlxq.checkpoint.tensors import Entry, read_json
+from mlxq.checkpoint.vlm import has_tower
 from mlxq.checkpoint.writers import auto_round, gptq, integers
 from mlxq.checkpoint.writers.integers import Layers, block_list
 from mlxq.checkpoint.writers.placement import Placement, Unit
@@ -40,9 +41,7 @@ class Container:
             if tensor.endswith(".weight") and len(entry.shape) == 2
         }
         in_scope = {n: layers.get(n) for n in matrices if layers.get(n) or block_list(n) in lists}
-        self.layers = Layers(
-            in_scope, matrices, source.config["model_type"], "vision_config" in source.config
-        )
+        self.layers = Layers(in_scope, matrices, source.config["model_type"], has_tower(source.config))
         self.entries: dict[str, Entry] = {}
         """The tensors as they are stored."""
         for tensor, entry in self._floats.items():
