@@ -30,6 +30,13 @@ class Grid:
         """The largest code."""
         return 2**self.bits - 1
 
+    def holds(self, stored: "Grid") -> bool:
+        """Whether every weight on `stored` lies on this grid too."""
+        if "affine" not in (self.mode, stored.mode):
+            return self.mode == stored.mode or (stored.mode, self.mode) == ("mxfp4", "mxfp8")
+        finer = self.bits >= stored.bits and stored.group_size % self.group_size == 0
+        return self.mode == stored.mode and finer and (stored.symmetric or not self.symmetric)
+
     def entry(self) -> dict[str, Any]:
         """The keyword arguments of `mx.quantize`, which are also the module's entry in config.json."""
         return {"group_size": self.group_size, "bits": self.bits, "mode": self.mode}

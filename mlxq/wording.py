@@ -1,6 +1,7 @@
 """What differs between Python and the command line: the names in a message, and how a result prints."""
 
 import json
+import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from typing import Any
 
 _COMMANDS = {"evaluate": "eval"}
 """The commands whose name is not their function's."""
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 # Not a ContextVar: the server's threads would not see it.
 _on_command_line = False
@@ -48,6 +51,11 @@ def command(function: str, **arguments: str | float | bool) -> str:
     if _on_command_line:
         return f"`{' '.join(['mlxq', _COMMANDS.get(function, function), *given])}`"
     return f"`mlxq.{function}({', '.join(['...', *given])})`" if given else f"`mlxq.{function}`"
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, so that a name from a file cannot steer a terminal."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def size_text(nbytes: float) -> str:

@@ -16,7 +16,7 @@ from measuring import check
 from mlx_lm.utils import dequantize_model
 
 import mlxq
-from mlxq.device.kernels import batch_kernels
+from mlxq.device.kernels import cpu_kernels
 from mlxq.walk.modules import twin
 
 BITS = 3
@@ -30,7 +30,7 @@ def compare(name: str, model: nn.Module, forward: Callable[..., mx.array], seen:
     outputs = []
     for each in (model, plain, ours):
         dequantize_model(each).set_dtype(mx.float32)
-        with batch_kernels():
+        with cpu_kernels():
             outputs.append(mx.concatenate([forward(each, batch).flatten() for batch in unseen]))
             mx.eval(outputs)
     errors = [(mx.square(y - outputs[0]).sum() / mx.square(outputs[0]).sum()).item() for y in outputs[1:]]

@@ -21,7 +21,7 @@ from mlx_lm.utils import dequantize_model
 from PIL import Image, ImageDraw
 
 import mlxq
-from mlxq.device.kernels import batch_kernels
+from mlxq.device.kernels import cpu_kernels
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 COLOURS = ("red", "green", "blue", "yellow", "purple", "orange")
@@ -128,7 +128,7 @@ def main() -> int:
 
     kl = {}
     print(f"{'':18}{'named':>8}{'KL, all positions':>20}{'after the picture':>20}")
-    with batch_kernels():
+    with cpu_kernels():
         truth = look(source, pictures, None, False)
         for name, folder in {"source": source, **folders}.items():
             sights = truth if folder == source else look(folder, pictures, truth, not arguments.tower_bits)

@@ -1,7 +1,8 @@
 """Hold mlxq to transformers, on a small random model of every type that both transformers and mlx-lm have.
 
 transformers builds, runs and saves each model. Its logits are compared with mlx-lm's for the source as mlxq
-reads it, and for mlxq's 8-bit folder as stock mlx-lm loads it. Then the model is calibrated and searched.
+reads it, and for mlxq's 8-bit folder as stock mlx-lm loads it, or where that is known to be wrong, as
+mlxq does. Then the model is calibrated and searched.
 Needs the extra `reference`. Exits with 1 if anything crashes, or differs with no notice.
 
     python scripts/check_architectures.py --quick
@@ -31,12 +32,12 @@ import mlx.nn as nn
 import mlx_lm
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
-from reference_models import TOKENS, VARIANTS, WINDOW, model_types, other_settings, save_reference
+from reference_models import TOKENS, VARIANTS, model_types, other_settings, save_reference
 
 import mlxq
 from mlxq.checkpoint.architecture import summary
+from mlxq.checkpoint.opening import open_model
 from mlxq.checkpoint.source import Source
-from mlxq.checkpoint.translation.ignored import DIFFERS
 
 QUICK = (
     *("llama", "llama4", "mistral3", "mixtral", "qwen2", "qwen3_moe", "qwen3_5_moe", "qwen3_vl", "gemma3"),
@@ -106,7 +107,10 @@ def run_step(step: str, source: Path, reference: np.ndarray, output: Path) -> fl
     else:
         report = mlxq.quantize(source, output=output, bits=BITS[step], calibration_tokens=CALIBRATION_TOKENS)
         assert any(module["solver"] == "calibrated" for module in report["modules"].values())
-    return logit_error(mlx_lm.load(str(output))[0], reference)
+    stock = mlx_lm.load(str(output))[0]
+    return logit_error(
+        open_model(output, None, False).lazy.load() if Source(source).stock_faults else stock, reference
+    )
 
 
 def check(step: str, source: Path, reference: np.ndarray) -> Outcome:
@@ -125,11 +129,10 @@ def check(step: str, source: Path, reference: np.ndarray) -> Outcome:
     # Two group sizes, since a rounding that happens to change no token's experts costs far less than most.
     costs = (rounding_error(source, BITS[step], group) for group in (32, 64) if step in BITS)
     if error <= TOLERANCE or any(error <= TOLERANCE + 2 * cost for cost in costs):
-        return Outcome("same", error=error)
-    said = [text.removeprefix(DIFFERS) for r in records if (text := r.getMessage()).startswith(DIFFERS)]
-    if step == "float" and said and all("sliding_window" in text for text in said):
-        # That excuses nothing within the window.
-        said *= logit_error(Source(source).load(), reference[:WINDOW]) <= TOLERANCE
+        return Outcome(
+            "same", " ".join(f"Stock mlx-lm {fault}." for fault in Source(source).stock_faults), error
+        )
+    said = [text for record in records if "may differ" in (text := record.getMessage())]
     return Outcome("differs", " ".join(said), error) if said else Outcome("FAILS", "with no notice", error)
 
 

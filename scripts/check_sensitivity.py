@@ -16,7 +16,7 @@ from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.source import Source
 from mlxq.corpus.batches import calibration_batches
 from mlxq.corpus.tokens import EVALUATION_FILE, WINDOW, read_documents, to_windows
-from mlxq.device.kernels import batch_kernels, probabilities
+from mlxq.device.kernels import cpu_kernels, probabilities
 from mlxq.grid import Grid
 from mlxq.jobs.inputs import calibration_text
 from mlxq.methods.calibrated import calibrate
@@ -61,7 +61,7 @@ def main() -> int:
     modules, tokenizer = dict(model.named_modules()), load_tokenizer(source.folder, False)
     windows = to_windows([read_documents(EVALUATION_FILE)], tokenizer, 2 * WINDOW, WINDOW)
     figures = []
-    with batch_kernels():
+    with cpu_kernels():
         p, log_p = probabilities(model(windows))
         for path in paths:
             original, modules[path].weight = modules[path].weight, weights[path]

@@ -26,7 +26,7 @@ import mlxq
 from mlxq.checkpoint.location import locate
 from mlxq.checkpoint.report import RECIPE, REPORT, Report
 from mlxq.device import on_cpu
-from mlxq.device.kernels import batch_kernels
+from mlxq.device.kernels import cpu_kernels
 from mlxq.packing import unpack
 
 BATCH = 2  # At DWQ's own 4, a model of 135M weights takes 21 GB on a CPU.
@@ -67,7 +67,7 @@ def dwq(model: str, report: Report, windows: mx.array, rate: float, like: Path, 
         if on_cpu():
             teacher.set_dtype(mx.float32)
             student.set_dtype(mx.float32)
-            stack.enter_context(batch_kernels())
+            stack.enter_context(cpu_kernels())
             stack.enter_context(patch.object(mx, "quantized_matmul", dequantized_product))
         dtype = mx.float32 if on_cpu() else mx.bfloat16
         targets = lambda batch, *_, **__: teacher(batch)  # noqa: E731

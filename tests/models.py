@@ -56,7 +56,7 @@ ARCHITECTURES = {
     },
     "mixtral": LOCAL,
     "qwen3_moe": MOE,
-    "qwen2_moe": MOE | {"shared_expert_intermediate_size": 64},
+    "qwen2_moe": MOE | {"shared_expert_intermediate_size": 64, "norm_topk_prob": False},
     "granitemoe": LOCAL
     | {
         "logits_scaling": 1.0,

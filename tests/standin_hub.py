@@ -21,6 +21,9 @@ class StandinHub:
         """The files of each repo, by name."""
         self.private = set()
         self.gated = set()
+        """The repos whose files this account may not read."""
+        self.gates = {}
+        """By repo, how its gate grants access."""
         self.objects = {}
         """LFS contents by SHA-256."""
         self.role = "write"
@@ -98,7 +101,12 @@ class StandinHub:
 
     def info(self, body, repo):
         siblings = [{"rfilename": name} for name in self.repos[repo]]
-        return {"id": repo, "sha": self.head(repo), "private": repo in self.private, "siblings": siblings}
+        access = {"private": repo in self.private, "gated": self.gates.get(repo, False)}
+        return {"id": repo, "sha": self.head(repo), "siblings": siblings, **access}
+
+    def settings(self, body, repo):
+        self.gates[repo] = json.loads(body)["gated"]
+        return {}
 
     def resolve(self, body, repo, name):
         return self.repos[repo][name]
@@ -116,6 +124,7 @@ _ROUTES = {
     "xet": rf"/api/models/{_REPO}/xet-write-token/\w+",
     "cas": r"/cas/.*",
     "tree": rf"/api/models/{_REPO}/tree/\w+",
+    "settings": rf"/api/models/{_REPO}/settings",
     "info": rf"/api/models/{_REPO}(/revision/\w+)?",
     "resolve": rf"/{_REPO}/resolve/\w+/(?P<name>.+)",
 }

@@ -12,7 +12,7 @@ import mlxq
 from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.source import Source
 from mlxq.corpus import tokens
-from mlxq.device.kernels import batch_kernels
+from mlxq.device.kernels import cpu_kernels
 from mlxq.jobs.calibration import prepare_calibration
 from mlxq.jobs.inputs import Options
 
@@ -48,7 +48,7 @@ def test_the_stand_in_kernels_have_the_gradients_of_the_real_ones(tmp_path, stan
     mask = mx.tri(200, dtype=mx.bool_) & ~mx.tri(200, k=-20, dtype=mx.bool_)
     slope = mx.grad(lambda x: mx.square(model.layers[1](x, mask)).sum())
     expected = slope(x)
-    with batch_kernels():
+    with cpu_kernels():
         assert mx.allclose(slope(x), expected, atol=2e-3)
 
 
@@ -58,7 +58,7 @@ def test_experts_get_their_gradients_without_a_padded_copy_for_each(chosen, stan
     x, stack = mx.random.normal((len(chosen), 1, 8)), mx.random.normal((4, 8, 6))
     slopes = mx.grad(lambda x, w: mx.square(mx.gather_mm(x, w, rhs_indices=mx.array(chosen))).sum(), (0, 1))
     expected, graph = slopes(x, stack), io.StringIO()
-    with batch_kernels():
+    with cpu_kernels():
         found = slopes(x, stack)
     mx.export_to_dot(graph, *found)
     assert "Matmul" in graph.getvalue() and "SliceUpdate" not in graph.getvalue()

@@ -72,7 +72,7 @@ def test_card_of_a_folder_source(original):
         "No: `model.layers.1.mlp.switch_mlp.gate_proj` and its `up_proj` differ",
     ):
         assert expected in card.text
-    assert str(original.parent) not in card.content and "## Quality" not in card.text
+    assert str(original.parent) not in card.content and "mlxq eval" not in card.text
 
 
 def test_a_refresh_elsewhere_gives_the_same_bytes(original, folder):

@@ -39,7 +39,7 @@ def test_text_is_decoded_however_it_was_saved(tmp_path, text, encoding):
 
 
 @pytest.mark.parametrize(
-    ("data", "message"), [("a\nGröße".encode("cp1252"), "line 2: byte 0xf6"), (b"x" * 101, "100 bytes")]
+    ("data", "message"), [("a\nGröße".encode("cp1252"), "line 2: byte 0xf6"), (b"x" * 101, "100 characters")]
 )
 def test_undecodable_text_is_refused(tmp_path, data, message):
     (tmp_path / "t").write_bytes(data)

@@ -18,7 +18,7 @@ import mlxq
 from mlxq.checkpoint.shards import ShardWriter
 from mlxq.checkpoint.source import Source
 from mlxq.corpus.selfwritten import BLANK
-from mlxq.device.kernels import batch_kernels
+from mlxq.device.kernels import cpu_kernels
 from mlxq.distil import optimizer, stages, trainer, writing
 from mlxq.distil.student import Student
 from mlxq.distil.text import lay_out
@@ -149,7 +149,7 @@ def test_gradients_block_by_block_are_those_of_the_whole_model(tmp_path, monkeyp
     total, expected = mx.value_and_grad(loss)(floats)
     student, found = Student(source.load(shapes_only=True), tensors, grids), {}
     targets = ((at, p[at], mx.log(p[at])) for at in (slice(0, 25), slice(25, 40)))
-    with batch_kernels():
+    with cpu_kernels():
         ours = student.backpropagate(tokens, targets, floats, lambda _, gradients: found.update(gradients))
     assert ours == pytest.approx(float(total), rel=1e-3)
     for name, gradient in expected.items():
@@ -270,7 +270,7 @@ def test_the_model_writes_what_the_text_lacks_however_it_is_batched(made, same_s
     options = {"calibration": tmp_path / "own.txt", "distil_tokens": 1024}
     record = distil(root / "source", tmp_path / "out", **options)["distillation"]
     shutil.rmtree(tmp_path / "out")
-    monkeypatch.setattr(writing, "writing_sizes", lambda *_: (3, 0, 0))
+    monkeypatch.setattr(writing, "writing_sizes", lambda *_: (3, 0))
     distil(root / "source", tmp_path / "out", **options)
     assert 400 < record["written_tokens"] < 1024 and record["kl_after"] < record["kl_before"]
     assert texts[0].min() >= 0 and len(np.unique(texts[0])) > 200

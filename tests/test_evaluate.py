@@ -10,8 +10,8 @@ from mlx_lm.models.cache import make_prompt_cache
 from models import ARCHITECTURES, BASE, make_model
 
 import mlxq
+from mlxq.checkpoint.opening import LazyModel
 from mlxq.checkpoint.source import Source
-from mlxq.device import kernels
 from mlxq.measure import outputs
 from mlxq.walk.hooks import intercepted
 from mlxq.walk.language import Ends, block_sites
@@ -84,7 +84,8 @@ def test_saved_figures_reach_the_card_and_leave_the_folder_sound(tmp_path):
     source, out = make_model(tmp_path / "source"), tmp_path / "out"
     mlxq.quantize(source, "4bit", out, method="rtn")
     (result,) = mlxq.evaluate(out, source, windows=1, save=True, plot=tmp_path / "plot.png")
-    assert json.loads((out / "mlxq-eval.json").read_text()) == result and result["router_agreement"] is None
+    saved = json.loads((out / "mlxq-eval.json").read_text())
+    assert saved == result | {"plain_kl": saved["plain_kl"]} and result["router_agreement"] is None
     assert "KL" in (out / "README.md").read_text() and (tmp_path / "plot.png").read_bytes()[1:4] == b"PNG"
     assert mlxq.verify(out).findings == []
 
@@ -111,7 +112,7 @@ def test_chunks_groups_and_pieces_give_the_logits_of_whole_windows(tmp_path, mon
     expected = (model := source.load())(mx.array(windows), cache=make_prompt_cache(model)).flatten(0, 1)
     monkeypatch.setattr(outputs, "_BATCH_TOKENS", 14)
     monkeypatch.setattr(outputs, "_PIECE_BYTES", 4 * 320 * 30)
-    pieces = list(outputs.Reader(model, None).read(source.load, windows, lambda _: None).logits())
+    pieces = list(outputs.Reader(model, None).read(LazyModel.of(source), windows, lambda _: None).logits())
     assert list(map(len, pieces)) == [30, 30, 20]
     assert mx.abs(mx.concatenate(pieces) - expected).max() < 1e-3
 
@@ -186,6 +187,5 @@ def test_the_cpu_s_kernels_give_the_same_figures_a_few_weights_at_a_time(tmp_pat
     mlxq.quantize(source, "3bit", tmp_path / "out", method="rtn")
     (expected,) = mlxq.evaluate(tmp_path / "out", source, windows=1, context=100)
     monkeypatch.delenv("MLXQ_KERNELS")
-    monkeypatch.setattr(kernels, "_DECODED_WEIGHTS", 64 * 100)
     (found,) = mlxq.evaluate(tmp_path / "out", source, windows=1, context=100)
     assert found["kl"] == pytest.approx(expected["kl"], rel=1e-3)

@@ -77,7 +77,7 @@ def test_where_8_bits_fit_nothing_is_searched(source, tmp_path, notices):
         source, output=tmp_path / "out", fit="8GB", progress=lambda stage, *_: stages.add(stage)
     )
     assert {module["bits"] for module in report["modules"].values()} == {8}
-    assert stages == {"Quantizing", "Checking"} and "+ KV cache" in notices()
+    assert stages == {"Quantizing", "Checking", "Scoring"} and "+ KV cache" in notices()
     assert "a Mac with 8 GB, with 1,024 tokens" in (tmp_path / "out" / "README.md").read_text()
     assert mlxq.search(source, fit="8GB").plan.nbytes == report["bytes"]
     assert grids(mlxq.plan(source, "3bit", fit="8GB")) == grids(mlxq.plan(source, "3bit"))

@@ -343,11 +343,13 @@ def test_other_variants_are_refused_by_name(symmetric_gptq, settings, message):
         Source(symmetric_gptq)
 
 
-def test_an_unknown_setting_is_named_and_those_of_calibration_are_not(symmetric_gptq, notices):
-    extras = {"damp_percent": 0.01, "exllama_config": {"version": 1}, "rotation": None, "flavour": "mint"}
+def test_an_unknown_setting_is_refused_and_those_of_calibration_are_not(symmetric_gptq):
+    extras = {"damp_percent": 0.01, "exllama_config": {"version": 1}, "rotation": None}
     make.set_config(symmetric_gptq, quantization_config=GPTQ | extras)
     Source(symmetric_gptq)
-    assert notices().endswith("reads it without them: flavour.")
+    make.set_config(symmetric_gptq, quantization_config=GPTQ | {"flavour": "mint"})
+    with pytest.raises(MlxqError, match="`flavour`"):
+        Source(symmetric_gptq)
 
 
 @pytest.mark.parametrize(

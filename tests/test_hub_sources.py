@@ -39,10 +39,10 @@ def test_a_missing_or_gated_repo_is_named(stocked, tmp_path):
 
 
 def test_without_a_network_only_a_cached_model_is_used(stocked, tmp_path, monkeypatch, notices):
-    mlxq.quantize(REPO, "4bit", tmp_path / "online", method="rtn")
+    online = mlxq.quantize(REPO, "4bit", tmp_path / "online", method="rtn")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    mlxq.quantize(REPO, "4bit", tmp_path / "offline", method="rtn")
-    assert "cached copy" in notices() and contents(tmp_path / "online") == contents(tmp_path / "offline")
+    offline = mlxq.quantize(REPO, "4bit", tmp_path / "offline", method="rtn")
+    assert "cached copy" in notices() and online["files"] == offline["files"]
     stocked.faults["info"] = [lambda: None] * 9  # the connection drops
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     with pytest.raises(mlxq.MlxqError, match=r"Cannot download org/other.*Check the network"):

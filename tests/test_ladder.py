@@ -80,7 +80,7 @@ def test_a_second_run_does_only_what_is_missing(source, made):
     assert stages == [] and contents(made) == before
     shutil.rmtree(made / NAMES[1])
     mlxq.ladder(source, made, target_bits=[3.5, 4.5, 6], progress=stages, **QUICK)
-    assert set(stages) == {"Quantizing (4.5 bits)", "Checking (4.5 bits)", "Scoring"}
+    assert set(stages) == {"Quantizing (4.5 bits)", "Checking (4.5 bits)", "Scoring (4.5 bits)", "Scoring"}
     assert contents(made) == before
     again = mlxq.ladder(source, made, target_bits=3.5, **QUICK | {"windows": 2})
     assert "256 tokens" in (again[0].folder / "README.md").read_text()

@@ -56,6 +56,13 @@ def test_a_saved_model_gives_transformers_logits(tmp_path, kind, variant, settin
     assert_right(tmp_path / "m", save_reference(kind, variant, tmp_path / "m", **settings))
 
 
+def test_granite_4_with_no_experts_is_calibrated(tmp_path):
+    dense = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 256}
+    truth = save_reference("granitemoehybrid", "as saved", tmp_path / "m", **dense)
+    mlxq.quantize(tmp_path / "m", {"*.layers.3.*.o_proj": 6}, tmp_path / "out", calibration_tokens=64)
+    assert error(mlx_lm.load(str(tmp_path / "out"))[0], truth) < 0.02
+
+
 def test_a_tie_is_read_at_the_top_level_too(tmp_path):
     truth = save_reference("qwen3_vl", "as saved", tmp_path / "m")
     edit_config(tmp_path / "m", lambda config: config["text_config"].pop(TIE, None))
@@ -80,14 +87,6 @@ def test_olmo_is_calibrated_without_the_package_of_its_older_format(tmp_path, ca
     mlxq.quantize(tmp_path / "m", "8bit", tmp_path / "out", calibration_tokens=128)
     assert error(mlx_lm.load(str(tmp_path / "out"))[0], truth) < 0.03
     assert not capsys.readouterr().out
-
-
-@pytest.mark.parametrize("kind", ["qwen3_moe", "minicpm3"])
-def test_a_setting_that_mlx_lm_ignores_is_in_the_report(tmp_path, kind):
-    truth = save_reference(kind, "YaRN", tmp_path / "m")
-    report = mlxq.quantize(tmp_path / "m", "8bit", tmp_path / "out", method="rtn")
-    assert error(mlx_lm.load(str(tmp_path / "out"))[0], truth) > 0.1
-    assert "ignores the yarn scaling" in report["notes"][0]
 
 
 def test_nemotrons_latent_projections_belong_to_its_mlp(tmp_path):

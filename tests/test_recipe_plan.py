@@ -172,7 +172,7 @@ def test_stored_grids_are_kept_where_the_recipe_leaves_room():
     plan = planned({"*.up_proj": 4, "*.down_proj": 8, "*.q_proj": 3, "*.k_proj": 16}, layout)
     grids = [row_of(plan, f"{name}_proj").grid for name in ("up", "down", "q", "k", "v")]
     assert grids == [Grid(4, 32, "mxfp4"), Grid(8, 32), Grid(3, 128), None, Grid(4, 128)]
-    with pytest.raises(MlxqError, match="needs a recipe"):
+    with pytest.raises(MlxqError, match="Say how small"):
         make_plan(None, decoder())
 
 

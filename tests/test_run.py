@@ -15,7 +15,7 @@ from mixed_models import make_mixed
 
 import mlxq
 from mlxq.cli import main, run
-from mlxq.device.inference import generating
+from mlxq.device.kernels import generating
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,8 @@ import pytest
 from mixed_models import FORMATS, make_mixed
 
 import mlxq
-from mlxq.checkpoint.architecture import load_stock, read_config
-from mlxq.checkpoint.location import locate
+from mlxq.checkpoint.architecture import load_stock
+from mlxq.checkpoint.opening import open_model
 from mlxq.runtime.sharding import shard
 
 WIDE_GROUPS = [{"bits": 4, "group_size": 64, "mode": "affine"}]
@@ -121,11 +121,4 @@ def test_a_model_that_cannot_be_split(tmp_path, monkeypatch, architecture, setti
     monkeypatch.setattr(mx.distributed, "all_sum", lambda x, group: x)
     model = load_stock(make_mixed(tmp_path, architecture, **settings))
     with pytest.raises(mlxq.MlxqError, match=message):
-        shard(
-            locate(tmp_path),
-            read_config(tmp_path),
-            model,
-            TwoRanks(),
-            pipeline=pipeline,
-            trust_remote_code=False,
-        )
+        shard(open_model(tmp_path, None, False), model, TwoRanks(), pipeline=pipeline)

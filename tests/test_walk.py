@@ -8,7 +8,7 @@ from models import ARCHITECTURES, make_model
 
 from mlxq.checkpoint.source import Source
 from mlxq.grid import Grid
-from mlxq.measure.statistics import LOUDEST, PRIOR_TOKENS, inputs_of
+from mlxq.measure.statistics import LOUDEST, PRIOR_TOKENS, map_inputs, shrunk
 from mlxq.methods.calibrated import calibrate
 from mlxq.progress import silent
 from mlxq.solvers.plain import round_plain
@@ -96,7 +96,7 @@ def test_an_experts_statistics_are_those_of_its_tokens_weighted_by_the_router(tm
         walk.weights.rounded |= rounded
         next(stages := iter(walk))
         (stop,) = walk.stops()
-        found = list(inputs_of(stop, range(4), SCANT))
+        found = map_inputs(lambda inputs: inputs, stop, range(4), SCANT)
         stages.close()
     assert list(stop.counts) == (scores > 0).sum(0).tolist() and len(found) == 4
     for e, inputs in enumerate(found):
@@ -132,13 +132,16 @@ def test_a_wide_modules_statistics_are_whole_in_a_model_without_blocks():
     traced = schedule(Subject("wide", load, [], Wide.__call__, mx.array(x)))
     with Walk(traced, [Batch(mx.array(x), mx.array(weights))], AMPLE, ["second"], compare=True) as walk:
         walk.weights.rounded["first"] = packed
-        (inputs,) = (inputs for _ in walk for stop in walk.stops() for inputs in inputs_of(stop, [0], AMPLE))
+        (inputs,) = (
+            map_inputs(lambda inputs: inputs, stop, [0], AMPLE)[0] for _ in walk for stop in walk.stops()
+        )
     ours, theirs = (
         np.maximum(x @ np.asarray(w).T + model.first.bias, 0) for w in (packed.decode(), model.first.weight)
     )
     h, drift = weighted_moments(ours, theirs, weights)
-    assert np.allclose(inputs.h[0], h, 1e-3, 1e-3)
-    assert np.allclose(inputs.drift[0], drift @ np.asarray(model.second.weight).T, 1e-3, 1e-3)
+    h, kept = map(np.asarray, shrunk(mx.array(h), float(weights.sum())))
+    assert np.allclose(inputs.h[0], h, 1e-3, 1e-3) and 0 < kept < 1
+    assert np.allclose(inputs.drift[0], kept * drift @ np.asarray(model.second.weight).T, 1e-3, 1e-3)
 
 
 def test_experts_are_solved_in_chunks_that_fit():

@@ -3,13 +3,19 @@
 import atexit
 import json
 import re
-import shutil
-import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
-from mlxq.checkpoint.location import Location, locate, side_files
+from mlxq.checkpoint.location import Location, locate
 from mlxq.checkpoint.readers import lora
+from mlxq.checkpoint.scratch import scratch_folder
+from mlxq.checkpoint.side_files import (
+    is_licence,
+    side_files,
+)
 from mlxq.checkpoint.tensors import read_json
+from mlxq.checkpoint.terms import ADAPTER_CARD, CARD
 from mlxq.errors import MlxqError
 from mlxq.wording import argument
 
@@ -17,6 +23,9 @@ _VOCABULARY = re.compile(r"tokenizer\.(json|model)|vocab\.|tekken\.json|\.tiktok
 _TOKENIZER = re.compile(r"token|vocab\.|merges\.txt|tekken\.json|chat_template")
 _TRAINED_WITH = re.compile(rf"{_TOKENIZER.pattern}|processor|generation_config")
 """The side files that are taken from the adapter, where it has them."""
+
+_UNTIL_EXIT = ExitStack()
+atexit.register(_UNTIL_EXIT.close)
 
 
 def _is_adapter(location: Location) -> bool:
@@ -55,7 +64,7 @@ def _base_of(adapter: Location) -> Location:
 
 def _side_files(adapter: Location, base: Location) -> dict[str, Path]:
     """No file of the base's may outrank one of the adapter's, as chat_template.jinja does a config's."""
-    own = [name for name in side_files(adapter.folder) if _TRAINED_WITH.search(name)]
+    own = [name for name in side_files(adapter.folder) if _TRAINED_WITH.search(name) or name.endswith(".py")]
     names = {*base.files, *side_files(base.folder)}
     if any(map(_VOCABULARY.search, own)):
         names = {name for name in names if not _TOKENIZER.search(name)}
@@ -64,6 +73,11 @@ def _side_files(adapter: Location, base: Location) -> dict[str, Path]:
     ):
         names = {name for name in names if "chat_template" not in name}
     files = {name: base.folder / name for name in names if not (base.folder / name).is_dir()}
+    if (adapter.folder / CARD).is_file():
+        files[ADAPTER_CARD] = adapter.folder / CARD
+    files |= {
+        f"adapter-{name}": adapter.folder / name for name in side_files(adapter.folder) if is_licence(name)
+    }
     return files | {name: adapter.folder / name for name in (*own, lora.CONFIG, lora.WEIGHTS)}
 
 
@@ -73,7 +87,7 @@ def with_base(location: Location) -> Location:
         return location
     base = _base_of(location)
     location.fetch([lora.WEIGHTS])
-    atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(prefix="mlxq-"), ignore_errors=True)
+    scratch = _UNTIL_EXIT.enter_context(scratch_folder())
     folder, files = Path(scratch, location.name.rpartition("/")[2]), _side_files(location, base)
     for name, target in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -86,4 +100,7 @@ def with_base(location: Location) -> Location:
         (folder / "config.json").unlink()
         (folder / "config.json").write_text(json.dumps(config))
     names = tuple(sorted(name for name in files if "/" not in name))
-    return Location(folder, names, location.repo, location.revision, base=base)
+    private = None if None in (location.private, base.private) else location.private or base.private
+    return replace(
+        location, folder=folder, files=names, base=base, private=private, gated=location.gated or base.gated
+    )

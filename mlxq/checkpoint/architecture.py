@@ -6,12 +6,15 @@ import importlib.util
 import json
 import os
 import sys
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from mlxq.checkpoint.facts import Config
+from mlxq.checkpoint.scratch import scratch_folder
+from mlxq.device import after_reads
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
@@ -20,12 +23,14 @@ import mlx.nn as nn
 from mlx_lm import utils as mlx_lm_utils
 
 from mlxq.checkpoint import vlm
-from mlxq.checkpoint.location import copy_unmarked, has_mark, side_files
+from mlxq.checkpoint.side_files import (
+    copy_unmarked,
+    has_mark,
+    side_files,
+)
 from mlxq.checkpoint.tensors import read_json, refuse_pointer
 from mlxq.errors import MlxqError
 from mlxq.wording import argument, command
-
-Config = dict[str, Any]
 
 
 def summary(error: BaseException, limit: int = 300) -> str:
@@ -156,7 +161,7 @@ def _readable(folder: Path) -> Iterator[Path]:
     if not marked and not glob.has_magic(str(folder)):
         yield folder
         return
-    with tempfile.TemporaryDirectory() as links:
+    with scratch_folder() as links:
         for name in os.listdir(folder):
             if name in marked:
                 copy_unmarked(folder / name, Path(links, name))
@@ -165,14 +170,27 @@ def _readable(folder: Path) -> Iterator[Path]:
         yield Path(links)
 
 
-def load_stock(folder: Path, trust_remote_code: bool = False) -> nn.Module:
-    """The folder as stock mlx-lm loads it, lazily; or the text model of an architecture of mlx-vlm's."""
-    _require_trust(folder, config := read_json(folder / "config.json"), trust_remote_code)
-    classes = _classes(folder, config) if needs_vlm(config) else None
-    options = {"get_model_classes": lambda config: classes} if classes else {}
+def load_stock(
+    folder: Path,
+    trust_remote_code: bool = False,
+    translated: Config | None = None,
+    correct: Callable[[nn.Module], nn.Module] = lambda model: model,
+) -> nn.Module:
+    """The folder as stock mlx-lm loads it, lazily; or the text model of an architecture of mlx-vlm's.
+
+    `translated` overrides the folder's config, and `correct` changes the model before it gets its weights.
+    """
+    _require_trust(folder, config := translated or read_json(folder / "config.json"), trust_remote_code)
+    options: Config = {"model_config": copy.deepcopy(translated)}
+    if not config.get("model_file"):
+        model_class, args_class = _classes(folder, config)
+        options["get_model_classes"] = lambda config: (lambda args: correct(model_class(args)), args_class)
     try:
-        with _no_bytecode(), _readable(folder) as path:
-            return mlx_lm_utils.load_model(path, lazy=True, trust_remote_code=trust_remote_code, **options)[0]
+        with _no_bytecode(), _readable(folder) as path, after_reads():
+            model, _ = mlx_lm_utils.load_model(path, True, trust_remote_code=trust_remote_code, **options)
+        # Tables such as RoPE's are no parameters, so nothing else would evaluate them before the GPU waits.
+        mx.eval([value for module in model.modules() for name, value in module.items() if name[0] == "_"])
+        return model
     except Exception as error:
         raise MlxqError(f"mlx-lm cannot load {folder}: {summary(error)}") from error
 

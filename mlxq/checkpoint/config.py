@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from mlxq.checkpoint import vlm
 from mlxq.checkpoint.architecture import Config, needs_vlm
+from mlxq.checkpoint.side_files import without_local_paths
 from mlxq.grid import Grid
 from mlxq.layout import Layout, ModuleInfo
 
@@ -33,6 +34,7 @@ def output_config(source: Config, layout: Layout, grids: Mapping[str, Grid]) -> 
     roles = {part.role for part in (*layout.modules, *layout.others)}  # type: ignore[attr-defined]
     for_vlm = roles & vlm.SECTIONS.keys() or needs_vlm(source)
     config = vlm.respelled(source) if for_vlm else copy.deepcopy(source)
+    config = without_local_paths(config)
     config.pop("_name_or_path", None)
     names = [module.path for module in layout.modules] + [tensor.name for tensor in layout.others]
     for role, section in vlm.SECTIONS.items():

@@ -1,8 +1,6 @@
 """Where a model's files are: a folder, or a Hub repo in the local cache."""
 
-import json
 import os
-import shutil
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,52 +12,16 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
+from mlxq.checkpoint.side_files import has_known_name, named_files
 from mlxq.checkpoint.tensors import GGUF_REMEDY, INDEX, Entry, choose_shards, merge_headers, read_header
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
 from mlxq.wording import argument
 
-SIDE_FILES = (
-    *("*token*.json", "*.model", "*.model.v*", "*.tiktoken", "vocab.*", "merges.txt", "tekken.json"),
-    *("tokenizer*", "*.jinja", "chat_template*", "generation_config.json", "*processor*.json", "*.py"),
-    *("*licen[cs]e*", "notice*", "copying*", "use_policy*"),
-)
-"""Lower-case patterns of the files that go with a model wherever its weights go."""
-
-TEMPLATE_FOLDER = "additional_chat_templates"
-
 _READ = ("README.md", "*config.json", "*.index.json", "*manifest.json", "mlxq-*.json")
 """The other small files that a job may read. A repo may also hold a trainer's logs, of any size."""
 
 _DOWNLOADS = 8
-
-
-def is_side_file(name: str) -> bool:
-    """Whether a path within a model folder is a tokenizer, template, processor, code or licence file."""
-    name = name.removeprefix(f"{TEMPLATE_FOLDER}/").lower()
-    return "/" not in name and not name.startswith(".") and any(fnmatch(name, p) for p in SIDE_FILES)
-
-
-def side_files(folder: Path) -> list[str]:
-    paths = [*folder.iterdir(), *folder.glob(f"{TEMPLATE_FOLDER}/*")]
-    return sorted(name for p in paths if p.is_file() and is_side_file(name := str(p.relative_to(folder))))
-
-
-def has_mark(path: Path) -> bool:
-    """Whether this is a text file with a byte-order mark, or in UTF-16. Loaders read only plain UTF-8."""
-    if path.suffix not in (".json", ".jinja", ".txt") or path.name.startswith(".") or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return json.detect_encoding(file.read(4)) != "utf-8"
-
-
-def copy_unmarked(source: Path, destination: Path) -> None:
-    """Copy a side file byte for byte, or as plain UTF-8 if it `has_mark`."""
-    if has_mark(source):
-        data = source.read_bytes()
-        destination.write_bytes(data.decode(json.detect_encoding(data)).encode())
-    else:
-        shutil.copyfile(source, destination)
 
 
 @dataclass(frozen=True)
@@ -75,6 +37,10 @@ class Location:
     """One safetensors file, to which the rest of its folder does not belong."""
     base: "Location | None" = None
     """For an adapter laid over its base, where the shards are. `folder` links to them."""
+    private: bool | None = False
+    """Whether the Hub repo is private. None if the Hub could not be asked."""
+    gated: str | None = None
+    """How the Hub repo grants access, `auto` or `manual`, if it has a gate."""
 
     @property
     def name(self) -> str:
@@ -161,7 +127,7 @@ def _cached(repo: str, revision: str | None) -> Location | None:
     for name in ("config.json", INDEX, "model.safetensors", "adapter_config.json"):
         if isinstance(path := hub.try_to_load_from_cache(repo, name, revision=revision), str):
             folder = Path(path).parent
-            return Location(folder, tuple(sorted(os.listdir(folder))), repo, folder.name)
+            return Location(folder, tuple(sorted(os.listdir(folder))), repo, folder.name, private=None)
     return None
 
 
@@ -187,20 +153,26 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> Locati
         with _hub_errors(repo):
             info = hub.model_info(repo, revision=revision)
     except MlxqError as error:
-        refused = isinstance(error.__cause__, hub_errors.HfHubHTTPError)
+        cause = error.__cause__
+        refused = isinstance(cause, hub_errors.HfHubHTTPError) and cause.response.status_code < 429
         if refused or not (cached := _cached(repo, revision)):
             raise
         notice(f"The Hub cannot be reached, so the cached copy of {repo} is used.")
         return cached
     files = tuple(sorted(sibling.rfilename for sibling in info.siblings or ()))
-    small = [f for f in files if is_side_file(f) or ("/" not in f and any(fnmatch(f, p) for p in _READ))]
+    small = [f for f in files if has_known_name(f) or ("/" not in f and any(fnmatch(f, p) for p in _READ))]
     if not (first := small[:1] or files[:1]):
         raise MlxqError(f"{repo} holds no files. Check the name and {argument('revision')}.")
     with disable_progress_bars():
         # The first file fixes the commit, and leaves the cache a record of it for use offline.
         folder = Path(_download(repo, revision, first)[0]).parents[first[0].count("/")]
         _download(repo, folder.name, small[1:])
-    return Location(folder, tuple(f for f in files if "/" not in f), repo, folder.name)
+        while code := [
+            name for name in named_files(folder) if name in files and not (folder / name).exists()
+        ]:
+            _download(repo, folder.name, code)
+    names = tuple(f for f in files if "/" not in f)
+    return Location(folder, names, repo, folder.name, private=bool(info.private), gated=info.gated or None)
 
 
 def locate_tensors(model: str | os.PathLike[str], revision: str | None = None) -> Location:

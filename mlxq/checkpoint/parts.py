@@ -20,11 +20,12 @@ from mlxq.checkpoint import vlm
 from mlxq.checkpoint.architecture import Config, summary
 from mlxq.checkpoint.config import MTP_COUNTS
 from mlxq.checkpoint.location import Location
-from mlxq.checkpoint.readers.carry import holds, refine
+from mlxq.checkpoint.readers.carry import refine
 from mlxq.checkpoint.readers.contents import Contents
 from mlxq.checkpoint.readers.lineage import lineage
 from mlxq.checkpoint.shards import Sidecar
 from mlxq.checkpoint.tensors import MTP_FILE, TOWERS_FILE, Entry, entry_of
+from mlxq.device import after_reads
 from mlxq.grid import Grid
 from mlxq.layout import Layout, ModuleInfo, TensorInfo
 from mlxq.packing import Packed
@@ -141,7 +142,8 @@ class Parts:
 
     def weights(self) -> dict[str, mx.array]:
         """Fresh lazy arrays."""
-        return self._select(self._contents.load()) if self._sources else {}
+        with after_reads():
+            return self._select(self._contents.load()) if self._sources else {}
 
     def towers(self, tensors: Mapping[str, mx.array]) -> dict[str, mx.array]:
         """Those of `tensors` that belong to a tower."""
@@ -159,7 +161,7 @@ class Parts:
 
     def stored(self, path: str, grid: Grid) -> Packed | None:
         """The module's own codes on `grid`, if the source is quantized and they carry over unrounded."""
-        if not ((own := self.stored_grids.get(path)) and holds(grid, own)):
+        if not ((own := self.stored_grids.get(path)) and grid.holds(own)):
             return None
         found = self._contents.packed([self._sources[f"{path}.weight"]])
         return refine(found[0], grid) if found else None
@@ -198,7 +200,10 @@ class Parts:
             vlm.Architecture(self._config),
             self.towers(self._shapes if shapes_only else self.weights()),
         )
-        whole.model.load_weights(list(whole.sanitize(dict(tree_flatten(text.parameters())) | towers).items()))
+        with after_reads():
+            whole.model.load_weights(
+                list(whole.sanitize(dict(tree_flatten(text.parameters())) | towers).items())
+            )
         return whole.model
 
     @property

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
@@ -146,6 +146,22 @@ class Remote:
     def is_public(self) -> bool:
         info = _attempt(f"look up {self.repo}", lambda: _or_absent(lambda: self._api.model_info(self.repo)))
         return info is not None and info.private is False
+
+    def access(self) -> tuple[bool, str | None]:
+        """Whether the repo is private, as one that cannot be seen is, and how its gate grants access."""
+        info = _attempt(f"look up {self.repo}", lambda: _or_absent(lambda: self._api.model_info(self.repo)))
+        return (True, None) if info is None else (bool(info.private), info.gated or None)
+
+    def set_gate(self, gate: str, required: bool) -> None:
+        """Make users ask for access. A private repo can do without."""
+        try:
+            _attempt(
+                f"gate {self.repo}", lambda: self._api.update_repo_settings(self.repo, gated=cast(Any, gate))
+            )
+        except MlxqError as error:
+            if required:
+                raise
+            notice(f"{error} Set the gate yourself before you make the repo public.")
 
     def download(self, name: str, cache: Path) -> Path:
         with hub.utils.disable_progress_bars():

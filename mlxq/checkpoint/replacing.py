@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from mlxq.checkpoint.readers.contents import float_config
+from mlxq.checkpoint.readers.exported import find_manifest
 from mlxq.checkpoint.report import REPORT, read_report
-from mlxq.checkpoint.tensors import INDEX, read_index
+from mlxq.checkpoint.tensors import INDEX, read_index, read_json
 from mlxq.errors import MlxqError
 from mlxq.wording import argument
 
@@ -16,6 +18,8 @@ _WRITTEN_BESIDE = {
     *("mlxq-ladder.json", "mlxq-ladder.png"),
 }
 """What mlxq writes into a folder without listing it in the report."""
+
+_FROM_EVAL = ("mlxq-eval.json", "mlxq-eval.png")
 
 _STANDARD = {
     *("config.json", "generation_config.json", INDEX, "model.safetensors", "README.md"),
@@ -62,6 +66,18 @@ def _foreign(output: Path, names: list[str], source: Path, belongs: Callable[[st
     return [name for name in names if name not in own and not is_copy(name)]
 
 
+def _is_quantized(output: Path, names: list[str]) -> bool:
+    """Whether the model in `output` was made from another, and so can be made again."""
+    if any(name.startswith("mlxq-") and name not in _FROM_EVAL for name in names) or find_manifest(
+        output, names
+    ):
+        return True
+    with suppress(MlxqError):
+        config = read_json(output / "config.json")
+        return float_config(config) != config
+    return False
+
+
 def _holds(output: Path, source: Path) -> bool:
     """Whether the source, or a file that it links to, lies in `output`. Letter case may not count."""
     places = {source.resolve(), *(path.resolve().parent for path in source.iterdir() if path.is_symlink())}
@@ -99,6 +115,11 @@ def check_replaceable(
         raise MlxqError(
             f"{output} holds files that are not a model's ({', '.join(foreign[:5])}{more}), "
             f"so it is never replaced. Move them, or choose {another}."
+        )
+    if names and not _is_quantized(output, names):
+        raise MlxqError(
+            f"{output} holds an unquantized model that mlxq did not write, so it is never replaced. "
+            f"Choose {another}."
         )
     if names and not force:
         raise MlxqError(

@@ -36,6 +36,31 @@ class SourceReport(TypedDict):
     repo: str | None
     revision: str | None
     digest: str
+    private: NotRequired[bool | None]
+    """Whether its Hub repo is private. None if the Hub could not be asked."""
+    gated: NotRequired[str | None]
+    licenses: NotRequired[list[str]]
+    card: NotRequired[str]
+    """A hash of the metadata that the card took over from the source's."""
+
+
+class QualityReport(TypedDict):
+    """The check at the end of `quantize`, on a few windows of the bundled held-out text."""
+
+    tokens: int
+    kl: float
+    top1: float
+    plain_kl: float | None
+    """That of `mx.quantize` on the same grids, unless the folder itself is plainly rounded."""
+
+
+class MemoryReport(TypedDict):
+    """What the model takes when it runs, in bytes."""
+
+    context: int
+    total: int
+    mac: int | None
+    """The GB of the smallest Mac whose GPU holds that."""
 
 
 class DistillationReport(TypedDict):
@@ -82,6 +107,10 @@ class Report(TypedDict):
     parts: NotRequired[dict[str, int]]
     """The bytes of each of `vision`, `audio` and `mtp` that the folder holds."""
     text_only: NotRequired[bool]
+    quality: NotRequired[QualityReport]
+    memory: NotRequired[MemoryReport]
+    stock_faults: NotRequired[list[str]]
+    """What stock mlx-lm gets wrong about the model, and mlxq does not."""
     distillation: NotRequired[DistillationReport]
     export: NotRequired[dict[str, Any]]
     """A GPTQ or AutoRound folder's `format`, and for each of its `loaders` None or why it would fail."""

@@ -3,27 +3,35 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from threading import Thread
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxq.checkpoint.adapter import with_base
-from mlxq.checkpoint.architecture import read_config
-from mlxq.checkpoint.location import locate, side_files
+from mlxq.checkpoint.architecture import load_tokenizer, read_config
+from mlxq.checkpoint.facts import context_length
+from mlxq.checkpoint.location import locate
 from mlxq.checkpoint.parts import Parts, names_apart
 from mlxq.checkpoint.prefetch import prefetch
 from mlxq.checkpoint.readers.carry import Carrier
 from mlxq.checkpoint.readers.contents import Contents, float_config
 from mlxq.checkpoint.readers.exported import find_manifest
 from mlxq.checkpoint.readers.lineage import Origin, lineage
+from mlxq.checkpoint.side_files import (
+    side_files,
+)
 from mlxq.checkpoint.translation import Translator
+from mlxq.device import after_reads
+from mlxq.errors import SourceError
 from mlxq.grid import Grid
 from mlxq.packing import Packed
 from mlxq.progress import notice
@@ -81,7 +89,8 @@ class Source:
         self.trust_remote_code = trust_remote_code
         stated = read_config(self.folder)
         translator = Translator(self.folder, float_config(stated), trust_remote_code)
-        self.build = translator.build
+        self._build = translator.build
+        self._stamps = self._stamp_files()
         self.contents = Contents(self.location, stated, translator.shapes)
         """The tensors under the checkpoint's own names."""
         apart = names_apart(self.location, self.contents)
@@ -93,9 +102,48 @@ class Source:
         self.config = self._translation.config
         """The config of the floating-point model, as mlx-lm needs it."""
         self.notes = [*merged, *self._translation.notes]
-        """An adapter's base, and where the config contradicts the tensors, or mlx-lm is not transformers."""
+        """An adapter's base, and where the config contradicts the tensors or cannot be followed."""
         for note in self.notes:
             notice(note)
+        self.correct = self._translation.correct
+        differences = self._translation.differences
+        self.stock_faults = [
+            difference.text for difference in differences if difference.correct or difference.limit
+        ]
+        """What stock mlx-lm gets wrong about this model, and mlxq does not."""
+        limits = [context_length(self.config), *(difference.limit for difference in differences)]
+        self.context = min(filter(None, limits), default=None)
+        """The most tokens that the model can attend to, if that is known."""
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.folder, self.trust_remote_code)
+
+    def build(self) -> nn.Module:
+        """A new model, with random weights that are never computed."""
+        return self.correct(self._build(self.config))
+
+    def _stamp_files(self) -> dict[str, tuple[int, ...]]:
+        """What tells whether a local file has been saved over or replaced. A Hub commit cannot change."""
+        stamps = {}
+        for name in () if self.location.repo and not self.location.base else self.location.files:
+            with suppress(OSError):
+                status = (self.folder / name).stat()
+                stamps[name] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return stamps
+
+    def require_unchanged(self) -> None:
+        """Stop if a file of the model has changed since it was opened."""
+        now, used = self._stamp_files(), {"config.json", *self.contents.files, *side_files(self.folder)}
+        changed = [name for name, stamp in self._stamps.items() if name in used and now.get(name) != stamp]
+        # A backup moves only the last of the times, but so does a copy that keeps the rest.
+        touched = all(now.get(name, ())[:3] == self._stamps[name][:3] for name in changed)
+        if changed and not (touched and self.digest == self._hash()):
+            raise SourceError(
+                f"{self.folder / changed[0]} changed during the run, so the work so far may mix two models, "
+                "and is discarded. Run this again once nothing writes to the source."
+            )
+        self._stamps = now
 
     @cached_property
     def stored_grids(self) -> dict[str, Grid]:
@@ -104,7 +152,7 @@ class Source:
             return {}
         encoded, carried, grids = self.contents.encoded, self._carrier.grids, {}
         lost: Counter[str] = Counter()
-        for path, module in self.build(self.config).named_modules():
+        for path, module in self.build().named_modules():
             if not (hasattr(module, "to_quantized") and (origin := self.origins.get(f"{path}.weight"))):
                 continue
             if grid := carried.get(f"{path}.weight"):
@@ -133,17 +181,27 @@ class Source:
 
     def translate(self, tensors: Mapping[str, mx.array]) -> dict[str, mx.array]:
         """mlx-lm's weights, lazily, from arrays under the names of `contents`."""
-        return self._translation.weights(self.build(self.config), tensors)
+        return self._translation.weights(self.build(), tensors)
 
     def load(self, shapes_only: bool = False) -> nn.Module:
         """The lazy model. With `shapes_only` its weights are zeros, and nothing is downloaded."""
-        model = self.build(self.config)
+        model = self.build()
         tensors = self.contents.placeholders() if shapes_only else self.contents.load()
-        model.load_weights(list(self._translation.weights(model, tensors).items()))
+        with after_reads():
+            model.load_weights(list(self._translation.weights(model, tensors).items()))
         return model
 
     def weights(self) -> dict[str, mx.array]:
         return dict(tree_flatten(self.load().parameters())) | self.parts.weights()
+
+    def read_all(self, skip: Container[str] = ()) -> Iterator[tuple[str, mx.array]]:
+        """Every one of `weights` that is not in `skip`, each evaluated in its turn."""
+        names = (name for name, _ in tree_flatten(self.load(shapes_only=True).parameters()))
+        yield from self._read({name: self.origins[name].sources for name in names if name not in skip})
+        parts = self.parts.weights()
+        for name in [name for name in parts if name not in skip]:
+            mx.eval(parts[name])
+            yield name, parts.pop(name)
 
     def _under(self, prefixes: Iterable[str]) -> dict[str, tuple[str, ...]]:
         """The text model's weights at or below these paths, each with the tensors that it is made from."""
@@ -158,8 +216,10 @@ class Source:
         Only their shards are opened. A weight's bytes are in memory before anything is decoded or stacked,
         since Metal's watchdog stops GPU work that waits for the disk.
         """
-        wanted, contents = self._under(prefixes), self.contents
-        names = dict.fromkeys(chain(*wanted.values()))
+        return self._read(self._under(prefixes))
+
+    def _read(self, wanted: Mapping[str, tuple[str, ...]]) -> Iterator[tuple[str, mx.array]]:
+        contents, names = self.contents, dict.fromkeys(chain(*wanted.values()))
         raw = contents.raw(names)
         weights = self.translate(contents.placeholders() | contents.decode(names, raw))
         for name, sources in wanted.items():
@@ -199,6 +259,9 @@ class Source:
     @cached_property
     def digest(self) -> str:
         """Changes whenever the model does: a Hub commit, or a hash of a folder's contents."""
+        return self._hash()
+
+    def _hash(self) -> str:
         base = self.location.base
         if self.location.revision and not base:
             return self.location.revision

@@ -10,7 +10,9 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxq.checkpoint.architecture import blocks_of, sanitize, summary
+from mlxq.checkpoint.facts import vocabulary_size
 from mlxq.checkpoint.source import Source
+from mlxq.device import after_reads
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
 from mlxq.layout import Layout, ModuleInfo, TensorInfo
@@ -70,7 +72,7 @@ def _failure(source: Source, grids: Mapping[str, Grid]) -> str | None:
         quantize_modules(model, grids)
         stored = dict(tree_flatten(model.parameters()))
         if hasattr(model, "sanitize"):
-            loaded = sanitize(source.build(source.config), stored)
+            loaded = sanitize(source.build(), stored)
             if any(loaded.get(f"{path}.weight") is not stored[f"{path}.weight"] for path in grids):
                 return "mlx-lm rewrites its weight on every load"
         model(mx.zeros((1, 2), mx.int32))
@@ -100,11 +102,16 @@ def survey(source: Source) -> Layout:
                 f"{path} holds {module.weight.dtype}, though the config names no quantization "
                 "that mlxq reads. Give the model's 16-bit original."
             )
-    obstacles = obstacles_of(model, partial(_failure, source))
+    # mlx-lm's Metal kernels check no shapes, so its code for the CPU is traced, where there is any.
+    with after_reads():
+        obstacles = obstacles_of(model, partial(_failure, source))
+        needs_gpu = obstacles and _failure(source, {})
+    if needs_gpu:
+        obstacles = obstacles_of(model, partial(_failure, source))
     if obstacles and (reason := _failure(source, {})):
         remedy = "Use a Mac" if "No Metal" in reason else "Check config.json"
         raise MlxqError(f"{source.location.name} does not run even unquantized: {reason}. {remedy}.")
-    vocabulary = (source.config.get("text_config") or source.config).get("vocab_size")
+    vocabulary = vocabulary_size(source.config)
     return source.parts.extend(layout_of(model, blocks_of(model), obstacles, source.stored_grids, vocabulary))
 
 
@@ -168,4 +175,10 @@ def dropped_notes(source: Source) -> list[str]:
         f"mlx-lm does not load {len(source.dropped)} of the source's tensors, so they are left out: "
         f"{', '.join(named)}{more}.",
         *source.parts.notes(),
+    ]
+
+
+def stock_notes(source: Source) -> list[str]:
+    return [
+        f"Stock mlx-lm {fault}. mlxq itself does not, and the card says so." for fault in source.stock_faults
     ]

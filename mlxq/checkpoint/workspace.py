@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlxq.checkpoint.scratch import DISK_FULL
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
 from mlxq.wording import argument
@@ -146,17 +147,20 @@ class Workspace:
         self.clear()
 
 
-def _lock(root: Path, output: Path) -> int:
+def _lock(root: Path, output: Path, waiting: str | None) -> int:
     while True:
         root.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(root, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            os.close(descriptor)
-            raise MlxqError(
-                f"Another run is writing {output}. Wait for it, or choose another {argument('output')}."
-            ) from None
+            if not waiting:
+                os.close(descriptor)
+                raise MlxqError(
+                    f"Another run is writing {output}. Wait for it, or choose another {argument('output')}."
+                ) from None
+            notice(waiting)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
         # The run before us may have removed the folder between our open and our lock.
         if root.exists() and os.path.samestat(os.fstat(descriptor), root.stat()):
             return descriptor
@@ -169,7 +173,7 @@ def disk_faults(output: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in DISK_FULL:
             raise MlxqError(
                 f"The disk filled up while writing {output}. Make room and run the same command to go on."
             ) from error
@@ -177,12 +181,15 @@ def disk_faults(output: Path) -> Iterator[None]:
 
 
 @contextmanager
-def workspace(output: Path) -> Iterator[Workspace]:
-    """Lock the workspace of `output`. It is removed on exit only when it holds no work."""
+def workspace(output: Path, waiting: str | None = None) -> Iterator[Workspace]:
+    """Lock the workspace of `output`. It is removed on exit only when it holds no work.
+
+    If another run has it, this stops, or with `waiting` gives that notice and waits.
+    """
     output = output.resolve()
     root = output.with_name(f".{output.name}.mlxq-partial")
     with disk_faults(output):
-        descriptor = _lock(root, output)
+        descriptor = _lock(root, output, waiting)
         try:
             # A kill between the two renames of `install` leaves the earlier output here.
             if (root / "replaced").exists() and not output.exists():

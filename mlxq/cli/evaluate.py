@@ -8,6 +8,7 @@ import click
 
 import mlxq
 from mlxq.cli import options
+from mlxq.cli.help import Command
 from mlxq.cli.terminal import progress_bars, size_text, table
 from mlxq.presentation.quality import position_rows, task_rows
 
@@ -25,7 +26,7 @@ def _overall(results: Sequence[Mapping[str, Any]]) -> str:
     return table(rows, right=range(1, len(rows[0])))
 
 
-@click.command("eval")
+@click.command("eval", cls=Command, examples=("mlxq eval mlx_model --save",))
 @click.argument("folders", metavar="DIR...", nargs=-1)
 @click.option("--source", metavar="MODEL", help="The original. The default is the Hub model in DIR's report.")
 @click.option(

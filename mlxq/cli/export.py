@@ -7,13 +7,16 @@ import click
 
 import mlxq
 from mlxq.cli import options
+from mlxq.cli.help import Command
 from mlxq.cli.terminal import progress_bars, size_text, table
 from mlxq.runtime.settings import launch_rank
 
 _FINDINGS_SHOWN = 20
 
 
-@click.command("export")
+@click.command(
+    "export", cls=Command, examples=("mlxq export ./my-model --format gptq --recipe 4bit -o my-gptq",)
+)
 @options.model()
 @click.option(
     "--format",

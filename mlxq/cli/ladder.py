@@ -7,6 +7,7 @@ import click
 
 import mlxq
 from mlxq.cli import options
+from mlxq.cli.help import Command
 from mlxq.cli.terminal import progress_bars, size_text, table
 
 if TYPE_CHECKING:
@@ -23,12 +24,18 @@ def _show(rungs: Sequence["Rung"]) -> None:
         click.echo(table(rows, right=range(1, 7)))
 
 
-@click.command("ladder")
+@click.command(
+    "ladder", cls=Command, examples=("mlxq ladder Qwen/Qwen3-30B-A3B --fit 24GB,32GB,64GB -o qwen",)
+)
 @options.model()
-@click.option("--target-bits", metavar="B,...", multiple=True, help="Bits a weight, such as 3.5,4.5,6.")
-@click.option("--fit", metavar="MEMORY,...", multiple=True, help="Macs to fit, such as 16GB,32GB.")
+@options.size_option(
+    "--target-bits", metavar="B,...", multiple=True, help="Bits a weight, such as 3.5,4.5,6."
+)
+@options.size_option("--fit", metavar="MEMORY,...", multiple=True, help="Macs to fit, such as 16GB,32GB.")
 @options.context
-@click.option("--target-size", metavar="SIZE,...", multiple=True, help="Sizes of weights, such as 8GB,12GB.")
+@options.size_option(
+    "--target-size", metavar="SIZE,...", multiple=True, help="Sizes of weights, such as 8GB,12GB."
+)
 @options.base
 @options.text_only
 @click.option("--output", "-o", default="mlx_models", metavar="DIR", help="Where each size gets a folder.")

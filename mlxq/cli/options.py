@@ -1,70 +1,74 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
-from functools import reduce, wraps
+from functools import partial, reduce, wraps
 from typing import Any
 
 import click
 
+from mlxq.cli.help import Option
+
 Command = Callable[..., Any]
 
-revision = click.option("--revision", metavar="REV", help="Branch, tag or commit of a Hub model.")
-trust_remote_code = click.option(
-    "--trust-remote-code", is_flag=True, help="Run code that comes with the model."
-)
-method = click.option(
+size_option = partial(click.option, cls=Option, section="Size")
+_rounding = partial(click.option, cls=Option, section="Rounding")
+_source = partial(click.option, cls=Option, section="Source")
+
+revision = _source("--revision", metavar="REV", help="Branch, tag or commit of a Hub model.")
+trust_remote_code = _source("--trust-remote-code", is_flag=True, help="Run code that comes with the model.")
+method = _rounding(
     "--method",
     type=click.Choice(["rtn", "calibrated", "tuned", "distilled"]),
     help="How weights are rounded. The default is the recipe's $method, else calibrated.",
 )
-calibration = click.option(
+calibration = _rounding(
     "--calibration",
     metavar="TEXT|self",
     multiple=True,
     help="A file (text, JSONL, Parquet, image), folder or Hub data set to calibrate on, "
     "or `self` for text that the model writes. May be repeated.",
 )
-calibration_tokens = click.option(
+calibration_tokens = _rounding(
     "--calibration-tokens", type=int, metavar="N", help="How many tokens to calibrate on."
 )
 max_memory = click.option(
     "--max-memory", metavar="SIZE", help="Memory that this command may use, such as 12GB."
 )
-target_bits = click.option("--target-bits", type=float, metavar="B", help="Bits a weight, all bytes counted.")
-target_size = click.option(
+target_bits = size_option("--target-bits", type=float, metavar="B", help="Bits a weight, all bytes counted.")
+target_size = size_option(
     "--target-size", metavar="SIZE", help="Size of the weights, such as 12GB or 900MiB."
 )
-fit = click.option(
+fit = size_option(
     "--fit", metavar="MEMORY|here", help="The best model that runs on a Mac with this memory, such as 24GB."
 )
-context = click.option(
+context = size_option(
     "--context", type=int, metavar="N", help="With --fit, the tokens to leave room for. The default is 8192."
 )
-recipe = click.option(
+recipe = size_option(
     "--recipe", "-r", metavar="FILE|NAME", help="A recipe file, or a name from `mlxq recipes`."
 )
-base = click.option(
+base = size_option(
     "--recipe", "-r", metavar="BASE", help="A recipe whose rules pin the modules that they name."
 )
-bits = click.option(
+bits = size_option(
     "--bits", "--q-bits", type=int, metavar="N", help="The bundled recipe of 2, 3, 4, 5, 6 or 8 bits."
 )
-group_size = click.option(
+group_size = size_option(
     "--group-size",
     "--q-group-size",
     type=int,
     metavar="N",
     help="32, 64 or 128, where the recipe names no group size.",
 )
-distil_tokens = click.option(
+distil_tokens = _rounding(
     "--distil-tokens", type=int, metavar="N", help="With --method distilled, how many tokens to train on."
 )
-train_routers = click.option(
+train_routers = _rounding(
     "--train-routers",
     is_flag=True,
     help="With --method distilled, also train the routers that the recipe keeps at 16 bits.",
 )
-text_only = click.option("--text-only", is_flag=True, help="Leave out vision and audio towers and MTP heads.")
+text_only = _source("--text-only", is_flag=True, help="Leave out vision and audio towers and MTP heads.")
 
 
 def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
@@ -83,7 +87,7 @@ def model(default: str | None = None) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         @click.argument("model", required=False)
-        @click.option("--model", "named", metavar="MODEL", help="The same as the argument MODEL.")
+        @_source("--model", "named", metavar="MODEL", help="The same as the argument MODEL.")
         @wraps(command)
         def merged(model: str | None, named: str | None, **options: Any) -> Any:
             if model and named and model != named:

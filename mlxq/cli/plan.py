@@ -8,7 +8,9 @@ import click
 
 import mlxq
 from mlxq.cli import options
+from mlxq.cli.help import Command
 from mlxq.cli.terminal import size_text, table
+from mlxq.wording import printable
 
 if TYPE_CHECKING:
     from mlxq.recipe import Plan
@@ -18,7 +20,7 @@ def show_map(plan: "Plan") -> None:
     """The bits of each module by layer, and the total."""
     from mlxq.presentation.bitmap import bit_map_text
 
-    bits = {row.module.path: row.grid.bits if row.grid else None for row in plan.rows}
+    bits = {printable(row.module.path): row.grid.bits if row.grid else None for row in plan.rows}
     click.echo(bit_map_text(bits, color=sys.stdout.isatty()))
     click.echo(
         f"\nTotal: {size_text(plan.nbytes)} ({plan.nbytes:,} bytes), "
@@ -65,7 +67,11 @@ def _table(plan: "Plan") -> str:
     return table(rows, right=(1, 2, 3, 5, 6))
 
 
-@click.command("plan")
+@click.command(
+    "plan",
+    cls=Command,
+    examples=("mlxq plan Qwen/Qwen3-30B-A3B --fit 24GB", "mlxq plan --recipe 2bit-moe.json"),
+)
 @options.model()
 @options.sizes
 @options.rounding

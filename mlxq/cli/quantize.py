@@ -7,13 +7,20 @@ import click
 
 import mlxq
 from mlxq.cli import options
+from mlxq.cli.help import Command
 from mlxq.cli.terminal import progress_bars, size_text
 from mlxq.runtime.settings import launch_rank
 
+_EXAMPLES = (
+    "mlxq quantize --recipe 2bit-moe.json",
+    "mlxq quantize Qwen/Qwen3-30B-A3B --fit 24GB -o qwen",
+    "mlxq quantize ./my-model --bits 4 --calibration chats.jsonl",
+)
 
-@click.command("quantize")
-@options.model()
+
+@click.command("quantize", cls=Command, examples=_EXAMPLES)
 @options.sizes
+@options.model()
 @click.option("--output", "-o", default="mlx_model", metavar="DIR", help="The folder to write.")
 @options.rounding
 @click.option("--force", is_flag=True, help="Replace a finished folder, once its successor is complete.")
@@ -36,3 +43,9 @@ def quantize_command(output: str, **given: Any) -> None:
         f"{len(modules)} modules quantized ({solvers or 'none'}), "
         f"{sum(m['lossless'] for m in modules)} of them lossless; {len(report['kept'])} kept as they were."
     )
+    if quality := report.get("quality"):
+        plain = "" if quality["plain_kl"] is None else f" (plain rounding: {quality['plain_kl']:g})"
+        click.echo(
+            f"On {quality['tokens']:,} held-out tokens: KL {quality['kl']:g} from the source{plain}, "
+            f"and the same top token {quality['top1']:.0%} of the time."
+        )

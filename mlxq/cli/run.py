@@ -11,6 +11,7 @@ import click
 
 import mlxq
 from mlxq.cli import options
+from mlxq.cli.help import Command
 from mlxq.cli.terminal import progress_bars
 from mlxq.progress import notice, silent
 from mlxq.runtime.settings import DEFAULT_MODEL, DEFAULTS, launch_rank
@@ -128,7 +129,7 @@ def _figures(reply: "Reply") -> str:
     )
 
 
-@click.command("generate")
+@click.command("generate", cls=Command, examples=('mlxq generate mlx_model --prompt "Why is the sky blue?"',))
 @click.option("--prompt", "-p", metavar="TEXT", help="What to answer; - reads standard input.")
 @_image
 @_system_prompt
@@ -167,7 +168,7 @@ def _answer(conversation: "Conversation | ImageConversation", message: str) -> N
         notice("Stopped by --max-tokens.")
 
 
-@click.command("chat")
+@click.command("chat", cls=Command, examples=("mlxq chat mlx_model --temp 0.7",))
 @_image
 @_system_prompt
 @_running(1024)
@@ -187,7 +188,7 @@ def chat_command(model: str, **settings: Any) -> None:
             _answer(conversation, message)
 
 
-@click.command("serve")
+@click.command("serve", cls=Command, examples=("mlxq serve mlx_model --port 8080",))
 @click.option(
     "--host", default="127.0.0.1", help="The address to listen on. The server has no authentication."
 )

@@ -6,12 +6,15 @@ import click
 
 import mlxq
 from mlxq.cli import options
+from mlxq.cli.help import Command
 from mlxq.cli.plan import show_map
 from mlxq.cli.terminal import progress_bars, size_text, table
 from mlxq.runtime.settings import launch_rank
 
 
-@click.command("search")
+@click.command(
+    "search", cls=Command, examples=("mlxq search Qwen/Qwen3-30B-A3B --target-size 12GB -o qwen.json",)
+)
 @options.model()
 @options.targets
 @options.base

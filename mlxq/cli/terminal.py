@@ -5,15 +5,17 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import click
 from tqdm import tqdm
 
 from mlxq.progress import Progress, log
+from mlxq.wording import printable
 from mlxq.wording import size_text as size_text
 
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(record.getMessage(), file=sys.stderr)
+        tqdm.write(printable(record.getMessage()), file=sys.stderr)
 
 
 @contextmanager
@@ -37,7 +39,7 @@ def progress_bars() -> Iterator[Progress]:
                 bar.close()
             bars.clear()
             bars[stage] = tqdm(
-                desc=stage,
+                desc=printable(stage),
                 total=total,
                 initial=done,
                 smoothing=0,
@@ -56,8 +58,14 @@ def progress_bars() -> Iterator[Progress]:
             bar.close()
 
 
+def say(text: object) -> None:
+    """Print a result that may hold names from other people's files."""
+    click.echo(printable(str(text)))
+
+
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
     """Aligned columns. `right` lists those that hold numbers."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
         "  ".join(

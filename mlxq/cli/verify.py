@@ -6,10 +6,12 @@ import click
 
 import mlxq
 from mlxq.cli import options
-from mlxq.cli.terminal import progress_bars
+from mlxq.cli.help import Command
+from mlxq.cli.terminal import progress_bars, say
+from mlxq.wording import printable
 
 
-@click.command("verify")
+@click.command("verify", cls=Command, examples=("mlxq verify mlx_model --source ./my-model",))
 @click.argument("folder", metavar="[DIR]", default="mlx_model")
 @click.option(
     "--source", metavar="MODEL", help="Also prove each lossless claim and account for each source tensor."
@@ -24,6 +26,8 @@ def verify_command(**given: Any) -> None:
     for check in result.checks:
         click.echo(f"ok    {check}")
     for finding in result.findings:
-        click.echo(f"FAIL  {finding}")
+        say(f"FAIL  {finding}")
     if result.findings:
-        raise click.ClickException(f"{given['folder']} is not sound. Quantize or download it again.")
+        raise click.ClickException(
+            printable(f"{given['folder']} is not sound. Quantize or download it again.")
+        )

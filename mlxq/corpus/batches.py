@@ -8,7 +8,6 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.checkpoint.source import Source
 from mlxq.corpus.tokens import render
 from mlxq.errors import MlxqError
@@ -62,7 +61,7 @@ def openings_of(windows: mx.array, tokenizer: Any) -> mx.array:
 
 def calibration_batches(source: Source, windows: mx.array, tokens: int) -> list[Batch]:
     """The openings of `windows`, then the windows, about `tokens` at a time."""
-    openings = openings_of(windows, load_tokenizer(source.folder, source.trust_remote_code))
+    openings = openings_of(windows, source.tokenizer)
     weights = mx.array([_FIRST_TOKEN_WEIGHT] + [1.0] * (LENGTH - 1))
     return [
         *(Batch(part, mx.tile(weights, len(part))) for part in split_windows(openings, _BATCH_TOKENS)),

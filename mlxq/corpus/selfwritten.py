@@ -4,16 +4,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
-import psutil
-from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlxq.checkpoint.source import Source
-from mlxq.device import on_cpu
-from mlxq.device.kernels import batch_kernels, probabilities
-from mlxq.errors import MlxqError
+from mlxq.device import on_cpu, stand_ins
+from mlxq.device.inference import prepare
+from mlxq.device.kernels import generating, probabilities
 from mlxq.progress import Progress
-from mlxq.wording import argument
+from mlxq.walk.budget import Budget
 
 BLANK = -1
 """In a window of tokens, a place that the model is to fill."""
@@ -49,22 +47,15 @@ def sample_columns(
         yield unread
 
 
-def continue_windows(source: Source, seeds: mx.array, progress: Progress) -> mx.array:
+def continue_windows(source: Source, seeds: mx.array, budget: Budget, progress: Progress) -> mx.array:
     """Windows shaped like `seeds`, which the source writes on from their first tokens."""
     model = source.load()
-    if on_cpu():
-        model.set_dtype(mx.float32)
-    weights = [array for _, array in tree_flatten(model.parameters())]
-    if (needed := sum(array.nbytes for array in weights)) > psutil.virtual_memory().available:
-        raise MlxqError(
-            f"{argument('calibration', 'self')} needs the whole model in memory ({needed / 1e9:.1f} GB), "
-            "and it does not fit. Use the bundled text or a file."
-        )
-    for array in weights:  # one at a time, so that no GPU work waits on the disk
-        mx.eval(array)
+    if on_cpu() and not stand_ins():
+        model.set_dtype(mx.float32)  # MLX's own CPU code has no product for 16-bit experts
+    prepare(model)
     blanked, draws = mx.where(mx.arange(seeds.shape[1]) < _OPENING, seeds, BLANK), draws_for(seeds)
     windows = []
-    with batch_kernels():
+    with budget.enforced(), generating():
         for start in range(0, len(seeds), _AT_ONCE):
             rows, columns = slice(start, start + _AT_ONCE), []
             for column in sample_columns(model, make_prompt_cache(model), blanked[rows], draws[rows]):

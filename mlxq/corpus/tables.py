@@ -10,7 +10,8 @@ from mlxq.corpus.records import FIELDS, Document, to_document
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
 
-SUFFIXES = (".parquet", ".pq", ".arrow")
+_PARQUET = (".parquet", ".pq")
+SUFFIXES = (*_PARQUET, ".arrow", ".arrows", ".feather", ".ipc")
 
 
 def _extra(module: str, needed_for: str) -> Any:
@@ -41,10 +42,13 @@ def table_documents(path: Path) -> Iterator[Document]:
     arrow = _extra("pyarrow", str(path))
     try:
         with path.open("rb") as file:
-            if path.suffix.lower() == ".arrow":
-                batches = arrow.ipc.open_stream(file)
-            else:
+            if path.suffix.lower() in _PARQUET:
                 batches = _extra("pyarrow.parquet", str(path)).ParquetFile(file).iter_batches(1024)
+            elif file.peek(6).startswith(b"ARROW1"):  # Arrow has a format for files, and one for streams
+                reader = arrow.ipc.open_file(file)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = arrow.ipc.open_stream(file)
             yield from _documents((row for batch in batches for row in batch.to_pylist()), path)
     except (OSError, arrow.ArrowException) as error:
         raise MlxqError(f"{path} cannot be read ({summary(error)}). Check it, or get it again.") from error

@@ -12,6 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.checkpoint.architecture import summary
+from mlxq.checkpoint.facts import Config, context_length
 from mlxq.corpus.documents import read_documents as read_documents
 from mlxq.corpus.records import Document
 from mlxq.errors import MlxqError
@@ -120,20 +121,8 @@ def digest(windows: mx.array) -> str:
     return hashlib.sha256(np.asarray(windows, "<i4").tobytes()).hexdigest()
 
 
-def context_length(config: dict[str, Any]) -> int | None:
-    """The most tokens that the model can attend to, if its config says."""
-    config = config.get("text_config") or config
-    keys = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length")
-    stated = next((config[key] for key in keys if type(config.get(key)) is int and config[key] > 0), None)
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if stated and rope.get("rope_type", rope.get("type")) == "yarn":  # often added with no other change
-        return max(stated, int(rope.get("factor", 1) * rope.get("original_max_position_embeddings", stated)))
-    return stated
-
-
-def window_length(config: dict[str, Any]) -> int:
-    config = config.get("text_config") or config
-    return min(WINDOW, config.get("max_position_embeddings") or config.get("n_positions") or WINDOW)
+def window_length(config: Config) -> int:
+    return min(WINDOW, context_length(config) or WINDOW)
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:

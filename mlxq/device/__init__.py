@@ -2,6 +2,9 @@
 
 import os
 import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # Hessians need true float32 products. MLX reads this once, at its first product.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
@@ -25,5 +28,18 @@ def idle_gpu() -> bool:
 
 
 def stand_ins() -> bool:
-    """Whether code that is tuned for the CPU is in use. `MLXQ_KERNELS=stock` makes a CPU run a GPU's code."""
-    return on_cpu() and os.environ.get("MLXQ_KERNELS") != "stock"
+    """Whether code that is tuned for a Linux CPU is in use. `MLXQ_KERNELS=stock` runs a GPU's code there."""
+    return sys.platform == "linux" and on_cpu() and os.environ.get("MLXQ_KERNELS") != "stock"
+
+
+@contextmanager
+def after_reads() -> Iterator[None]:
+    """Build lazy operations on tensors that are still on disk within this, so that they run on the CPU.
+
+    macOS ends GPU work that waits a few seconds for a read. Evaluate the result before the GPU uses it.
+    """
+    # A new module draws its first weights, which would chain the random state through both devices.
+    mx.eval(mx.random.state)
+    with mx.stream(mx.cpu):
+        yield
+    mx.eval(mx.random.state)

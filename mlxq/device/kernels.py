@@ -1,16 +1,14 @@
 """Stand-ins for the MLX operations that are very slow on the CPU, for passes over many tokens.
 
 MLX's CPU back end has a scalar `exp`, one product per token for experts, and no BLAS for quantized
-weights. Inside `batch_kernels()` those calls go to NumPy or to float32 products. A GPU keeps MLX's own.
+weights. Inside `cpu_kernels()` those calls go to NumPy or to compiled kernels. A GPU keeps MLX's own.
 """
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from itertools import pairwise
-from operator import itemgetter
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from unittest.mock import patch
 
 import mlx.core as mx
@@ -18,8 +16,12 @@ import numpy as np
 
 from mlxq.device import numpy_ops, on_cpu, stand_ins
 from mlxq.device.blas import use_openblas
+from mlxq.device.threads import in_parallel
 from mlxq.grid import Grid
 from mlxq.packing import Packed
+
+if TYPE_CHECKING:
+    from mlxq.device.compiled.product import Matrix
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -40,7 +42,9 @@ def _attention(
         return _stock_attention(q, k, v, scale=scale, mask=mask, **more)
     queries, keys = q.shape[2], k.shape[2]
     if mask is None and queries == 1:
-        return numpy_ops.attention_of_one(q * scale, k, v)
+        from mlxq.device.compiled.operations import attention_of_one
+
+        return attention_of_one(q, k, v, scale)
     if mask is None:
         mask = mx.zeros((1, 1))
     elif isinstance(mask, str):
@@ -81,35 +85,32 @@ def _gather_mm(
     return by_expert(x, rhs_indices, lambda e, rows: rows @ experts[e].squeeze(0).T)
 
 
-_DECODED_WEIGHTS = 1 << 26
-"""The most that are kept in float32, or decoded at once."""
+def matrix_of(weight: mx.array | Packed) -> "Matrix":
+    """A weight as the compiled products read it."""
+    from mlxq.device.compiled.product import Matrix
 
-_decoded: dict[tuple[int, int | None], tuple[mx.array, mx.array]] = {}
-"""Decoded weights, kept until the innermost `batch_kernels()` ends. Holding the words pins their id."""
+    if isinstance(weight, Packed):
+        return Matrix(weight.weight, weight.scales, weight.biases, weight.grid)
+    return Matrix(weight)
 
 
-def _decode(packed: Packed, expert: int | None = None) -> mx.array:
-    key = id(packed.weight), expert
-    if key in _decoded:
-        return _decoded[key][1]
-    values = (packed if expert is None else packed.map(lambda a: a[expert])).decode()
-    if values.size + sum(kept.size for _, kept in _decoded.values()) <= _DECODED_WEIGHTS:
-        _decoded[key] = packed.weight, values
-    return values
+def decoded(packed: Packed) -> mx.array:
+    """`packed.decode()`, which takes MLX's CPU back end a dozen passes."""
+    if not stand_ins():
+        return packed.decode()
+    matrix = matrix_of(packed)
+    result, out = numpy_ops.blank((*packed.weight.shape[:-1], matrix.width))
+    matrix.decode(0, out.reshape(-1, matrix.width))
+    return result
 
 
 def _quantized_matmul(
     x: mx.array, w: mx.array, scales: mx.array, biases: Any = None, transpose: bool = True, **grid: Any
 ) -> mx.array:
-    packed, step = Packed(Grid(**grid), w, scales, biases), max(1, _DECODED_WEIGHTS // x.shape[-1])
-    if transpose and w.ndim == 2 and len(w) > step:  # a large head
-        parts = []
-        for start in range(0, len(w), step):
-            parts.append(x @ packed.map(itemgetter(slice(start, start + step))).decode().T)
-            mx.eval(parts[-1])
-        return mx.concatenate(parts, -1).astype(x.dtype)
-    weight = _decode(packed)
-    return (x @ (weight.swapaxes(-1, -2) if transpose else weight)).astype(x.dtype)
+    packed = Packed(Grid(**grid), w, scales, biases)
+    if transpose and w.ndim == 2:
+        return matrix_of(packed).product(x).astype(x.dtype)
+    return (x @ (decoded(packed).swapaxes(-1, -2) if transpose else decoded(packed))).astype(x.dtype)
 
 
 def _gather_qmm(x: mx.array, w: mx.array, scales: mx.array, biases: Any = None, **options: Any) -> mx.array:
@@ -117,27 +118,51 @@ def _gather_qmm(x: mx.array, w: mx.array, scales: mx.array, biases: Any = None, 
     unusual = options.get("global_scale") is not None or options.get("lhs_indices") is not None
     if unusual or None in grid.values() or not options.get("transpose", True):
         return _stock_gather_qmm(x, w, scales, biases, **options)
-    packed = Packed(Grid(**grid), w, scales, biases)
-    return by_expert(x, options["rhs_indices"], lambda e, rows: rows @ _decode(packed, e).T).astype(x.dtype)
+    matrix = matrix_of(Packed(Grid(**grid), w, scales, biases))
+    return matrix.gathered_product(x, options["rhs_indices"]).astype(x.dtype)
 
 
 @contextmanager
-def batch_kernels() -> Iterator[None]:
+def without_compiler() -> Iterator[None]:
+    """On a CPU, `mx.compile` spends seconds in g++ for no gain, and would hide the stand-ins from a model."""
+    with ExitStack() as stack:
+        if stand_ins() and "MLX_DISABLE_COMPILE" not in os.environ:
+            os.environ["MLX_DISABLE_COMPILE"] = "1"
+            stack.callback(os.environ.pop, "MLX_DISABLE_COMPILE")
+            mx.disable_compile()
+            stack.callback(mx.enable_compile)
+        yield
+
+
+@contextmanager
+def cpu_kernels() -> Iterator[None]:
     """Use the stand-ins, where they help. They evaluate their inputs, so nothing inside stays lazy."""
     with ExitStack() as stack:
-        stack.callback(_decoded.clear)
         if on_cpu():
             use_openblas()
         if stand_ins() and mx.sigmoid is not _sigmoid:
-            # Compiled functions would hide `sigmoid`, and on the CPU they are no faster.
-            if "MLX_DISABLE_COMPILE" not in os.environ:
-                mx.disable_compile()
-                stack.callback(mx.enable_compile)
+            stack.enter_context(without_compiler())
             stack.enter_context(patch.object(mx.fast, "scaled_dot_product_attention", _attention))
             kernels = {"sigmoid": _sigmoid, "gather_mm": _gather_mm, "gather_qmm": _gather_qmm}
             for name, function in (kernels | {"quantized_matmul": _quantized_matmul}).items():
                 stack.enter_context(patch.object(mx, name, function))
         yield
+
+
+@contextmanager
+def generating() -> Iterator[None]:
+    """`cpu_kernels`, and stand-ins that have no gradient, for a model that `prepare` has made ready."""
+    with cpu_kernels(), ExitStack() as stack:
+        if stand_ins():
+            from mlxq.device.compiled import operations
+
+            stack.enter_context(patch.multiple(mx.fast, rope=operations.rope, rms_norm=operations.rms_norm))
+        yield
+
+
+def addmm(c: mx.array, a: mx.array, b: mx.array, alpha: float = 1.0) -> mx.array:
+    """c + alpha · a @ b. For one output column, Metal's `mx.addmm` reads `c` with the wrong stride."""
+    return c + alpha * (a @ b) if b.shape[-1] == 1 else mx.addmm(c, a, b, alpha)
 
 
 def probabilities(logits: mx.array) -> tuple[mx.array, mx.array]:
@@ -148,20 +173,35 @@ def probabilities(logits: mx.array) -> tuple[mx.array, mx.array]:
     return mx.exp(logarithm), logarithm
 
 
-@cache
-def _cpu_streams() -> list[mx.Stream]:
-    return [mx.new_stream(mx.Device(mx.cpu)) for _ in range(min(os.cpu_count() or 1, 8))]
+def placed_rows(
+    rows_of: Callable[[Item], mx.array], items: Sequence[Item], places: Sequence[np.ndarray], width: int
+) -> mx.array:
+    """An array whose rows at each of `places` are `rows_of` the item beside it. They cover it once."""
+    if not stand_ins():
+        return mx.concatenate(evaluate_each(rows_of, items))[mx.array(np.argsort(np.concatenate(places)))]
+    result, out = numpy_ops.blank((sum(map(len, places)), width))
+    in_parallel(lambda item, own: out.__setitem__(own, rows_of(item)), list(zip(items, places, strict=True)))
+    return result
 
 
-def evaluate_each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Map a function that returns arrays, a bounded amount at a time. One CPU stream is one core."""
-    streams = _cpu_streams() if on_cpu() else [mx.default_stream(mx.default_device())]
+def evaluate_each(
+    function: Callable[[Item], Result], items: Sequence[Item], most: int | None = None
+) -> list[Result]:
+    """Map a function that returns arrays, a bounded amount at a time. On a CPU, `most` cores take items.
+
+    Arrays that the items share must be evaluated: MLX computes a lazy one only in the thread that made it.
+    """
+
+    def evaluated(item: Item) -> Result:
+        mx.eval(result := function(item))
+        return result
+
+    if stand_ins():
+        return in_parallel(evaluated, [(item,) for item in items], most)
     results: list[Result] = []
-    for i, item in enumerate(items):
-        with mx.stream(streams[i % len(streams)]):
-            results.append(function(item))
-            mx.async_eval(results[-1])
-        if i >= len(streams):
-            mx.eval(results[i - len(streams)])
+    for item in items:
+        results.append(function(item))
+        mx.async_eval(results[-1])
+        mx.eval(results[-2:-1])
     mx.eval(results)
     return results

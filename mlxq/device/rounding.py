@@ -4,10 +4,7 @@ MLX's CPU back end spends a nanosecond a weight on each step of them. There NumP
 pieces that fit the processor's cache, and gives the same codes.
 """
 
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 
 import mlx.core as mx
 import numpy as np
@@ -31,12 +28,6 @@ def all_finite(array: mx.array) -> bool:
         np.asarray(values.view(kind)).max() < np.asarray(limits.view(kind))[i]
         for i, kind in enumerate((signed, unsigned))
     )
-
-
-@cache
-def _threads() -> ThreadPoolExecutor:
-    """NumPy drops the GIL for each step, but takes it too often in between for many threads to gain."""
-    return ThreadPoolExecutor(min(os.cpu_count() or 1, 4))
 
 
 def _widened(values: np.ndarray) -> np.ndarray:
@@ -83,11 +74,11 @@ def _round_with_numpy(groups: mx.array, fit: Fit, bits: int) -> tuple[mx.array, 
     values = np.asarray(groups.view(mx.uint16) if groups.dtype == mx.bfloat16 else groups.astype(mx.float32))
     step = _PIECE // groups.shape[1]
     pieces = [slice(start, start + step) for start in range(0, len(values), step)]
-    columns, ends = zip(*_threads().map(lambda some: _turn(values[some]), pieces), strict=True)
+    columns, ends = zip(*(_turn(values[some]) for some in pieces), strict=True)
     scale, bias = fit(*(mx.array(end[:, None]) for end in np.concatenate(ends, axis=1)))
     steps, biases = np.asarray(mx.stack([scale + (scale == 0), bias]))[..., 0]
-    parts = _threads().map(
-        lambda x, some: _round_columns(x, steps[some], biases[some], bits), columns, pieces
+    parts = (
+        _round_columns(x, steps[some], biases[some], bits) for x, some in zip(columns, pieces, strict=True)
     )
     codes, errors, norms = zip(*parts, strict=True)
     return (

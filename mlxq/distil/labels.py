@@ -11,6 +11,7 @@ import numpy as np
 
 from mlxq.corpus.batches import split_windows
 from mlxq.device.kernels import probabilities
+from mlxq.measure.divergence import kl_divergence
 from mlxq.progress import Progress
 from mlxq.walk import store
 from mlxq.walk.blocks import Walk
@@ -72,5 +73,4 @@ class Labels:
 def divergence(logits: mx.array, p: mx.array, log_p: mx.array) -> tuple[mx.array, mx.array]:
     """KL(p ‖ softmax(logits)) summed over the tokens, and its gradient at the logits [T, V]."""
     q, log_q = probabilities(logits)
-    # A model may give the padding of its vocabulary logits of minus infinity.
-    return mx.where(p == 0, 0, p * (log_p - log_q)).sum(), q - p
+    return kl_divergence(p, log_p, log_q).sum(), q - p

@@ -17,6 +17,7 @@ from mlxq.checkpoint.architecture import blocks_of
 from mlxq.checkpoint.survey import quantize_modules
 from mlxq.device import stand_ins
 from mlxq.device.inference import make_runnable
+from mlxq.device.kernels import decoded
 from mlxq.distil.labels import Targets, divergence
 from mlxq.grid import Grid
 from mlxq.packing import Packed
@@ -77,7 +78,7 @@ class Student:
             return widened(array)
         scales, biases = self.tensors[f"{path}.scales"], self.tensors.get(f"{path}.biases")
         packed = Packed(grid, array, widened(scales), None if biases is None else widened(biases))
-        return packed.decode() if stand_ins() else packed.dequantize(mx.float32)
+        return decoded(packed) if stand_ins() else packed.dequantize(mx.float32)
 
     def update(self, tensors: Tensors) -> None:
         """Replace some tensors."""

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlxq.device.kernels import batch_kernels
+from mlxq.device.gradients import with_gradients
+from mlxq.device.kernels import cpu_kernels
 from mlxq.distil.labels import Labels
 from mlxq.distil.optimizer import Optimizer
 from mlxq.distil.student import Student, Tensors
@@ -95,7 +96,7 @@ class Trainer:
         (tokens, checks), steps, saved = self._resume(), self.text.steps, time.monotonic()
         step = tokens // (step_tokens := self.text.tokens // steps * self.ranks.size)
         due = {math.ceil(steps * i / CHECKS) for i in range(1, CHECKS + 1)}
-        with batch_kernels():
+        with cpu_kernels(), with_gradients():
             checks = checks or [(0, self._check())]
             while step < steps:
                 progress(f"Distilling, held-out KL {checks[-1][1]:.4f}", step, steps)

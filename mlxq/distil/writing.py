@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -12,33 +11,24 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from mlxq.checkpoint.survey import quantize_modules
 from mlxq.corpus.selfwritten import BLANK, sample_columns
-from mlxq.device import on_cpu, stand_ins
-from mlxq.device.inference import make_runnable
-from mlxq.device.kernels import batch_kernels
-from mlxq.distil.student import Tensors, widened
+from mlxq.device import on_cpu
+from mlxq.device.inference import prepare
+from mlxq.device.kernels import generating
+from mlxq.distil.student import Tensors
 from mlxq.grid import Grid
 from mlxq.progress import Progress
 from mlxq.walk import store
 from mlxq.walk.budget import Budget
-from mlxq.walk.hooks import Call, arrays_in, intercepted
-from mlxq.walk.language import block_sites
 
 _MOST_WINDOWS = 256
 """That are written at once. More are no faster, and a kill loses them all."""
 
 
-def _decoding_anew(_: str, call: Call) -> Any:
-    with batch_kernels():
-        mx.eval(arrays_in(output := call.run()))
-    return output
-
-
-def writing_sizes(weights: int, cache_bytes: int, budget: Budget) -> tuple[int, int, int]:
-    """For a model of so many `weights`, whose KV cache takes `cache_bytes` a window: the windows to write at
-    once, the bytes of their caches, and the bytes of the weights that a CPU keeps decoded."""
+def writing_sizes(cache_bytes: int, budget: Budget) -> tuple[int, int]:
+    """The windows to write at once and the bytes of their KV caches, if one window's takes `cache_bytes`."""
     each = (5 if on_cpu() else 3) * cache_bytes  # a cache is copied when it grows, and a CPU's is float32
     windows = max(1, min(_MOST_WINDOWS, budget.work // max(each, 1)))
-    return windows, windows * each, 4 * weights if stand_ins() and 4 * weights <= budget.limit // 2 else 0
+    return windows, windows * each
 
 
 class Writer:
@@ -47,13 +37,12 @@ class Writer:
     def __init__(
         self, model: nn.Module, tensors: Tensors, grids: Mapping[str, Grid], cache_bytes: int, budget: Budget
     ) -> None:
-        weights = sum(array.size for array in arrays_in(model.parameters()))
-        self._at_once, _, decoded = writing_sizes(weights, cache_bytes, budget)
-        self._forgetting = stand_ins() and not decoded
+        self._at_once, _ = writing_sizes(cache_bytes, budget)
         quantize_modules(model, grids)
         names = [name for name, _ in tree_flatten(model.parameters())]
-        model.update(tree_unflatten([(n, widened(tensors[n]) if on_cpu() else tensors[n]) for n in names]))
-        self._model = make_runnable(model)
+        model.update(tree_unflatten([(name, tensors[name]) for name in names]))
+        prepare(model)
+        self._model = model
 
     def fill(self, windows: np.ndarray, draws: mx.array, file: Path, progress: Progress) -> np.ndarray:
         """`windows` [count, length] with each `BLANK` sampled by its draw. `file` keeps the finished ones."""
@@ -62,8 +51,7 @@ class Writer:
         windows, model, done = np.array(store.load_named(file)["windows"]), self._model, 0
         if not len(blank := np.flatnonzero((windows == BLANK).any(1))):
             return windows
-        sites = block_sites(model) if self._forgetting else []
-        with batch_kernels(), intercepted(sites, _decoding_anew):
+        with generating():
             for rows in np.array_split(blank, -(-len(blank) // self._at_once)):
                 given, columns = mx.array(windows[rows]), []
                 for column in sample_columns(model, make_prompt_cache(model), given, draws[mx.array(rows)]):

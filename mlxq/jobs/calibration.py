@@ -9,7 +9,7 @@ from mlxq.corpus.tokens import WINDOW
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
 from mlxq.jobs.distillation import Distillation, prepare_distillation
-from mlxq.jobs.inputs import CalibrationText, Options, calibration_text, default_tokens
+from mlxq.jobs.inputs import CalibrationText, Options, calibration_text, default_tokens, training_tokens
 from mlxq.jobs.pictures import Pictures
 from mlxq.jobs.rounding import Rounder
 from mlxq.progress import Progress, notice
@@ -48,7 +48,7 @@ class Calibration:
 
     def write(self, rounder: Rounder, folder: Path, progress: Progress) -> dict[str, Any]:
         """Round `paths`, with saved states in `folder`. Returns the `$` keys that the work has settled."""
-        windows = self.text.windows(self.source, folder, progress)
+        windows = self.text.windows(self.source, folder, rounder.budget, progress)
         rounder.write_calibrated(self.schedule, windows, folder, self.tuned, self.pictures)
         if self.distillation:
             self.distillation.write(rounder, folder, progress)
@@ -85,8 +85,9 @@ def prepare_calibration(
     if settings:
         notice(f"The tuned method takes no gradient steps, so it does not use {', '.join(settings)}.")
     default = default_tokens(plan.layout, source.config, options.method)
+    later = training_tokens(plan.layout, recipe, options) if options.method == "distilled" else 0
     text = calibration_text(
-        source, options.calibration, options.calibration_tokens, recorded, default=default
+        source, options.calibration, options.calibration_tokens, recorded, default=default, later=later
     )
     walk = schedule(subject_of(source))
     excluded = {path: walk.excluded[path] for path in wanted if path in walk.excluded}

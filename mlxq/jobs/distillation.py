@@ -11,11 +11,12 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
-from mlxq.checkpoint.architecture import load_tokenizer, summary
+from mlxq.checkpoint.architecture import summary
 from mlxq.checkpoint.report import DistillationReport
 from mlxq.checkpoint.source import Source
 from mlxq.checkpoint.workspace import write_atomically
 from mlxq.corpus import tokens
+from mlxq.device.gradients import with_gradients
 from mlxq.distil.optimizer import RATES, Trained
 from mlxq.distil.stages import Setup, distil
 from mlxq.distil.student import Tensors, differentiable
@@ -84,6 +85,7 @@ class Distillation:
         best: Tensors = mx.load(str(file))  # type: ignore[assignment]
         rounder.writer.reopen(list(best))
         for name in list(best):
+            mx.eval(best[name])
             rounder.writer.write(name, best.pop(name))
         tensors, figures = rounder.writer.load(), {}
         for name, weight in self.source.read([f"{path}.weight" for path in modules]):
@@ -114,7 +116,7 @@ class Distillation:
             write_atomically(file, json.dumps(self._record(outcome, trained)).encode())
         record, best = json.loads(file.read_text()), store.file_of(folder, "best")
         modules = self._replace(rounder, best, trained.modules) if record["best_tokens"] else {}
-        rounder.writer.commit({"modules": modules, "distillation": record, "fallbacks": _notes(record)})
+        rounder.commit({"modules": modules, "distillation": record, "fallbacks": _notes(record)})
         shutil.rmtree(folder)
 
 
@@ -153,7 +155,8 @@ def _check_gradients(source: Source, schedule: Schedule, trained: Trained) -> No
 
     names = trained.weights
     try:
-        mx.grad(total)({name: array for name, array in tree_flatten(model.parameters()) if name in names})
+        with with_gradients():
+            mx.grad(total)({name: array for name, array in tree_flatten(model.parameters()) if name in names})
     except (ValueError, RuntimeError) as error:
         raise MlxqError(
             f"MLX cannot take gradients through {source.location.name} ({summary(error, 150)}), so it cannot "
@@ -177,7 +180,7 @@ def prepare_distillation(
     length = tokens.window_length(source.config)
     rows = -(-STEP_TOKENS // length)
     steps = -(-training_tokens(plan.layout, recipe, options) // (rows * length))
-    tokenizer = load_tokenizer(source.folder, source.trust_remote_code)
+    tokenizer = source.tokenizer
     calibrated = 0 if calibration.given is None else calibration.given.size
     ids = tokens.token_ids(
         calibration.documents, tokenizer, steps * rows * length + HELD_OUT_TOKENS + calibrated

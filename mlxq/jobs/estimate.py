@@ -9,7 +9,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from mlxq.checkpoint.location import side_files
+from mlxq.checkpoint.facts import vocabulary_size
+from mlxq.checkpoint.side_files import (
+    side_files,
+)
 from mlxq.checkpoint.source import Source
 from mlxq.corpus.images import split_images
 from mlxq.corpus.tokens import window_length
@@ -91,7 +94,7 @@ def _library_bytes() -> int:
 
 
 def _process_bytes(source: Source) -> int:
-    words = (source.config.get("text_config") or source.config).get("vocab_size") or 0
+    words = vocabulary_size(source.config) or 0
     tokenizer = min(700 * words, 30 * _side_bytes(source))
     return _library_bytes() + tokenizer + 4000 * len(source.contents.entries)
 
@@ -190,4 +193,7 @@ def estimate(
     budget = budget or Budget(least // _SHRINKS[-1])
     costs = [stage(budget) for stage in stages]
     disk = int(max(cost.disk for cost in costs)) + _SPARE_BYTES + making * (plan.nbytes + _side_bytes(source))
-    return Estimate(peak(budget), disk, round(5 + sum(map(_seconds, costs))), least, budget, obstacle)
+    scoring = making * min(limit, process + Shapes(plan, source.config, 0).scoring())
+    return Estimate(
+        max(peak(budget), scoring), disk, round(5 + sum(map(_seconds, costs))), least, budget, obstacle
+    )

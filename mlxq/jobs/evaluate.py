@@ -8,27 +8,30 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlxq.checkpoint.architecture import load_stock, load_tokenizer
+from mlxq.checkpoint.opening import LazyModel, open_model
 from mlxq.checkpoint.report import REPORT, read_report
 from mlxq.checkpoint.source import Source, is_export
 from mlxq.checkpoint.tensors import read_json
 from mlxq.checkpoint.workspace import write_atomically
 from mlxq.corpus.evaluation import held_out_windows, text_name
-from mlxq.corpus.tokens import context_length, window_length
+from mlxq.corpus.tokens import window_length
 from mlxq.errors import MlxqError
 from mlxq.jobs.inputs import Files, PathLike, as_list, parse_memory
 from mlxq.jobs.longrun import long_run
+from mlxq.jobs.origin import require_origin
+from mlxq.jobs.quality import plainly_rounded
 from mlxq.measure.completion import complete
-from mlxq.measure.outputs import Load, Reader, weight_bytes
+from mlxq.measure.outputs import Reader, weight_bytes
 from mlxq.measure.scoring import Figures, divergences, log_likelihoods
 from mlxq.measure.tasks import Asking, Scores, Tasks, TaskScore
 from mlxq.presentation.card import EVALUATION, check_card, write_card
 from mlxq.presentation.plot import check_plot_file, plot_evaluations
 from mlxq.progress import Progress, notice, silent
 from mlxq.wording import Summarized, argument, size_text
+
+_PLAIN = "Plain rounding for"
 
 _TASK_TOKENS = 8192
 """The most that a model reads at once in a task, unless `context` is more."""
@@ -44,21 +47,19 @@ class Evaluation(Figures):
 
 @dataclass(frozen=True)
 class Folder:
-    load: Load
+    lazy: LazyModel
     nbytes: int
     """Of its weights."""
 
 
 def open_folder(folder: Path, trust_remote_code: bool) -> Folder:
-    """An MLX folder as mlx-lm loads it, or another format through mlxq's readers."""
     if not folder.is_dir():
         raise MlxqError(f"There is no folder {folder}. Give a model folder; download a Hub model first.")
-    config = read_json(folder / "config.json")
+    lazy, config = open_model(folder, None, trust_remote_code).lazy, read_json(folder / "config.json")
     if not is_export(folder) and ("quantization" in config or "quantization_config" not in config):
-        load = partial(load_stock, folder, trust_remote_code)
-        return Folder(load, weight_bytes(load()))
+        return Folder(lazy, weight_bytes(lazy.load()))
     files = [path for path in folder.iterdir() if path.suffix in (".safetensors", ".quant", ".bin")]
-    return Folder(Source(folder, None, trust_remote_code).load, sum(path.stat().st_size for path in files))
+    return Folder(lazy, sum(path.stat().st_size for path in files))
 
 
 def _recorded_source(folders: list[Path]) -> tuple[str, str | None]:
@@ -74,17 +75,6 @@ def _recorded_source(folders: list[Path]) -> tuple[str, str | None]:
     return repo, found.pop()[1]
 
 
-def _check_origin(original: Source, model: nn.Module, folders: Mapping[str, Folder]) -> None:
-    shapes = {name: array.shape[:-1] for name, array in tree_flatten(model.parameters())}
-    for path, folder in folders.items():
-        theirs = {name: array.shape[:-1] for name, array in tree_flatten(folder.load().parameters())}
-        if odd := [name for name, shape in shapes.items() if theirs.get(name) != shape]:
-            raise MlxqError(
-                f"{path} was not made from {original.location.name}: they differ in {odd[0]}. "
-                f"Check {argument('source')}."
-            )
-
-
 def _check_saving(folder: Path) -> None:
     if not os.access(folder, os.W_OK):
         raise MlxqError(f"{folder} is read-only. Make it writable, or leave out {argument('save', True)}.")
@@ -98,18 +88,17 @@ def evaluation_windows(
     original: Source, text: Files = (), windows: int = 8, context: int | None = None
 ) -> list[list[int]]:
     """The tokens that `compare` scores. This takes seconds, and runs no model."""
-    limit = context_length(original.config)
+    limit = original.context
     if context is not None and not 2 <= context <= (limit or context):
         most = f"2 to {limit:,}, the most that {original.location.name} reads" if limit else "2 or more"
         raise MlxqError(f"{argument('context')} cannot be {context}. Give {most}.")
-    tokenizer = load_tokenizer(original.folder, original.trust_remote_code)
     length = context or window_length(original.config)
-    return held_out_windows(as_list(text), tokenizer, windows, length, whole=context is not None)
+    return held_out_windows(as_list(text), original.tokenizer, windows, length, whole=context is not None)
 
 
 def compare(
     original: Source,
-    models: Mapping[str, Load],
+    models: Mapping[str, LazyModel],
     *,
     text: Files = (),
     windows: int = 8,
@@ -120,17 +109,17 @@ def compare(
     """The `Figures` and the `text` of each model, from one pass of the source."""
     tokens = evaluation_windows(original, text, windows, context)
     reader = Reader(original.load(shapes_only=True), parse_memory(max_memory))
-    found = divergences(reader, original.load, models, tokens, context is not None, progress)
+    found = divergences(reader, LazyModel.of(original), models, tokens, context is not None, progress)
     return {name: {"text": text_name(as_list(text)), **figures} for name, figures in found.items()}
 
 
 def _task_scores(
-    tasks: Tasks, reader: Reader, tokenizer: Any, name: str, load: Load, progress: Progress
+    tasks: Tasks, reader: Reader, tokenizer: Any, name: str, lazy: LazyModel, progress: Progress
 ) -> Scores:
     return tasks.run(
-        lambda pairs: log_likelihoods(reader, load, pairs, lambda s: progress(f"Asking {name}", s, 1)),
+        lambda pairs: log_likelihoods(reader, lazy, pairs, lambda s: progress(f"Asking {name}", s, 1)),
         lambda prompts: complete(
-            load(), tokenizer, prompts, lambda s: progress(f"Writing with {name}", s, 1)
+            lazy.load(), tokenizer, prompts, lambda s: progress(f"Writing with {name}", s, 1)
         ),
     )
 
@@ -209,14 +198,18 @@ def evaluate(
         source, recorded = _recorded_source(paths)
         revision = revision or recorded
     original = Source(source, revision, trust_remote_code)
-    _check_origin(original, model := original.load(shapes_only=True), opened)
+    model = original.load(shapes_only=True)
+    for path in paths:
+        require_origin(original, path, opened[str(path)].lazy.load())
     weights = sum(array.size for _, array in tree_flatten(model.parameters()))
     tokens = evaluation_windows(original, text, windows, context)
     reader = Reader(model, parse_memory(max_memory))
-    loads = {path: folder.load for path, folder in opened.items()}
+    models = {path: folder.lazy for path, folder in opened.items()}
+    compared = [path for path in paths if save and (path / REPORT).exists()]
+    models |= {f"{_PLAIN} {path}": plainly_rounded(original, read_report(path)) for path in compared}
     if names:
-        tokenizer = load_tokenizer(original.folder, trust_remote_code)
-        length = max(context or 0, min(_TASK_TOKENS, context_length(original.config) or _TASK_TOKENS))
+        tokenizer = original.tokenizer
+        length = max(context or 0, min(_TASK_TOKENS, original.context or _TASK_TOKENS))
         chosen = Tasks(names, asking, tokenizer, length)
         if chosen.written and weight_bytes(model) > reader.budget.limit:
             raise MlxqError(
@@ -225,20 +218,21 @@ def evaluate(
                 f"Leave that task out, or give a larger {argument('max_memory')}."
             )
 
-    figures = divergences(reader, original.load, loads, tokens, context is not None, progress)
+    figures = divergences(reader, LazyModel.of(original), models, tokens, context is not None, progress)
     if names:
         scores_of = partial(_task_scores, chosen, reader, tokenizer, progress=progress)
-        reference = scores_of("the source", original.load)
+        reference = scores_of("the source", LazyModel.of(original))
     results = []
     for path in paths:
         folder, name = opened[str(path)], path.resolve().name
         sizes = {"folder": name, "bytes": folder.nbytes, "bits_per_weight": 8 * folder.nbytes / weights}
-        scores = chosen.beside(reference, scores_of(name, folder.load)) if names else []
+        scores = chosen.beside(reference, scores_of(name, folder.lazy)) if names else []
         results.append(
             _summarized({**sizes, "text": text_name(as_list(text)), **figures[str(path)], "tasks": scores})
         )
         if save:
-            save_evaluation(path, results[-1])
+            plain = {"plain_kl": figures[f"{_PLAIN} {path}"]["kl"]} if path in compared else {}
+            save_evaluation(path, {**results[-1], **plain})
     if plot is not None:
         plot_evaluations(results, plot)
     return results

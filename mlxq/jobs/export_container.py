@@ -2,15 +2,17 @@
 
 import hashlib
 import shutil
-import tempfile
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 
-from mlxq.checkpoint.location import side_files
 from mlxq.checkpoint.readback import altered, unreadable
 from mlxq.checkpoint.report import Report
+from mlxq.checkpoint.scratch import scratch_folder
 from mlxq.checkpoint.shards import ShardWriter, write_empty_shards
+from mlxq.checkpoint.side_files import (
+    side_files,
+)
 from mlxq.checkpoint.source import Source, sha256
 from mlxq.checkpoint.survey import survey
 from mlxq.checkpoint.workspace import Workspace, workspace
@@ -71,8 +73,7 @@ class ContainerRun(Run):
         # Empty shards have zeros of 0 and no order of groups, which only this form of the format allows.
         grids = {path: replace(grid, symmetric=False) for path, grid in grids_of(self.plan).items()}
         container = Container("auto-round", self.source, self.placement, grids)
-        with tempfile.TemporaryDirectory(prefix="mlxq-") as name:
-            folder = Path(name)
+        with scratch_folder() as folder:
             for file in (file for file in side_files(self.source.folder) if file.endswith(".py")):
                 shutil.copyfile(self.source.folder / file, folder / file)
             container.write_config(folder)
@@ -114,8 +115,10 @@ class ContainerRun(Run):
         report["dropped"] = dict.fromkeys(self.source.contents.ignored, "it served the source's quantization")
         report["files"][container.writer.SETTINGS_FILE] = sha256(staged / container.writer.SETTINGS_FILE)
         report["versions"].pop("mlx-vlm", None)
+        report.pop("memory", None)
+        report.pop("stock_faults", None)
 
-    def check_result(self, space: Workspace, progress: Progress) -> None:
+    def check_result(self, report: Report, space: Workspace, progress: Progress) -> None:
         """`finish_weights` has read every code back. A forward pass would expand whole stacks of experts."""
 
 

@@ -12,11 +12,15 @@ import mlx.core as mx
 
 from mlxq.checkpoint.adapter import with_base
 from mlxq.checkpoint.architecture import config_text
-from mlxq.checkpoint.location import Location, copy_unmarked, locate_tensors, side_files
+from mlxq.checkpoint.location import Location, locate_tensors
 from mlxq.checkpoint.readers.contents import Contents, float_config, stated_config
 from mlxq.checkpoint.readers.encoded import FLOATS
 from mlxq.checkpoint.readers.exported import EXACT, NOTES, read_manifest
 from mlxq.checkpoint.replacing import check_replaceable
+from mlxq.checkpoint.side_files import (
+    copy_side_files,
+    without_local_paths,
+)
 from mlxq.checkpoint.tensors import Entry
 from mlxq.checkpoint.workspace import workspace
 from mlxq.checkpoint.writers import int8, tq
@@ -66,15 +70,13 @@ def _check(name: str, array: mx.array, layout: str) -> None:
 def _copy_side_files(location: Location, folder: Path) -> None:
     if location.alone:
         return
-    for name in side_files(location.folder):
-        (folder / name).parent.mkdir(exist_ok=True)
-        copy_unmarked(location.folder / name, folder / name)
+    copy_side_files(location.folder, folder)
     if "config.json" in location.files:
         config = stated_config(location)
-        if float_config(config) == config:
+        if (cleaned := without_local_paths(float_config(config))) == config:
             shutil.copyfile(location.folder / "config.json", folder / "config.json")
         else:
-            (folder / "config.json").write_text(config_text(float_config(config)))
+            (folder / "config.json").write_text(config_text(cleaned))
 
 
 def export_manifest(
@@ -131,6 +133,7 @@ def export_manifest(
                 tensors.update(contents.load())
                 tq.write(space.staged, layout.upper(), floats, kept, take)
                 if exact := {name: array for name, array in contents.load().items() if name in kept}:
+                    mx.eval(exact)
                     with (space.staged / EXACT).open("wb") as file:
                         mx.save_safetensors(file, exact)
         except BaseException:

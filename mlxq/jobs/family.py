@@ -2,25 +2,21 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
-import mlx.nn as nn
-
+from mlxq.checkpoint.opening import LazyModel
 from mlxq.checkpoint.report import read_report
 from mlxq.checkpoint.source import Source
-from mlxq.checkpoint.survey import quantize_modules
 from mlxq.checkpoint.tensors import read_json
 from mlxq.checkpoint.workspace import disk_faults
 from mlxq.errors import MlxqError
-from mlxq.grid import Grid
 from mlxq.jobs.evaluate import compare, evaluation_windows, open_folder, save_evaluation
 from mlxq.jobs.inputs import Files
+from mlxq.jobs.quality import plainly_rounded
 from mlxq.presentation import family
 from mlxq.presentation.card import EVALUATION, FAMILY
 from mlxq.progress import Progress
@@ -58,14 +54,6 @@ class Member:
     repo: str | None
 
 
-def _plainly_rounded(source: Source, folder: Path) -> nn.Module:
-    """The lazy source, through `mx.quantize` on the grids of `folder`."""
-    modules, model = read_report(folder)["modules"].items(), source.load()
-    with mx.stream(mx.cpu):  # on a GPU it would wait for the disk, which trips Metal's watchdog
-        quantize_modules(model, {path: Grid(m["bits"], m["group_size"], m["mode"]) for path, m in modules})
-    return model
-
-
 @dataclass(frozen=True)
 class Family:
     source: Source
@@ -93,10 +81,10 @@ class Family:
 
     def _score(self, folders: Sequence[Path], progress: Progress) -> dict[Path, tuple[Figures, Figures]]:
         """The figures of each folder, and of plain rounding at its size, from one pass of the source."""
-        source, models, scores = self.source, dict[str, Callable[[], nn.Module]](), {}
+        source, models, scores = self.source, dict[str, LazyModel](), {}
         for folder in folders:
-            models[folder.name] = open_folder(folder, source.trust_remote_code).load
-            models[f"Plain rounding for {folder.name}"] = partial(_plainly_rounded, source, folder)
+            models[folder.name] = open_folder(folder, source.trust_remote_code).lazy
+            models[f"Plain rounding for {folder.name}"] = plainly_rounded(source, read_report(folder))
         found = compare(
             source,
             models,
@@ -114,7 +102,7 @@ class Family:
             }
             scores[folder] = size | found[folder.name], size | found[f"Plain rounding for {folder.name}"]
             with disk_faults(folder):
-                save_evaluation(folder, scores[folder][0])
+                save_evaluation(folder, scores[folder][0] | {"plain_kl": scores[folder][1]["kl"]})
         return scores
 
     def describe(self, members: Sequence[Member], progress: Progress) -> list[Rung]:

@@ -1,5 +1,6 @@
 """Everything in an output folder but its weights."""
 
+import hashlib
 import json
 import shutil
 from contextlib import suppress
@@ -10,10 +11,14 @@ from typing import Any, cast
 
 from mlxq.checkpoint.architecture import config_text
 from mlxq.checkpoint.config import output_config
-from mlxq.checkpoint.location import copy_unmarked, is_side_file, side_files
 from mlxq.checkpoint.report import FORMAT_VERSION, RECIPE, REPORT, Report, read_report
+from mlxq.checkpoint.side_files import (
+    copy_side_files,
+    side_files,
+)
 from mlxq.checkpoint.source import Source, sha256
 from mlxq.checkpoint.tensors import INDEX
+from mlxq.checkpoint.terms import GATE_PREFIX, inherited_metadata, licences
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
 from mlxq.methods.calibrated import FEW_TOKENS
@@ -38,16 +43,14 @@ def grids_of(plan: Plan) -> dict[str, Grid]:
 
 def stage_side_files(source: Source, plan: Plan, folder: Path) -> None:
     """Copy the tokenizer, template, processor, code and licence files, and write the config."""
-    for name in side_files(source.folder):
-        (folder / name).parent.mkdir(exist_ok=True)
-        copy_unmarked(source.folder / name, folder / name)
+    copy_side_files(source.folder, folder)
     known = ("config.json", "README.md", ".safetensors", ".index.json", ".quant", "manifest.json", ".bin")
     others = [
         name
         for name in source.location.files
         if not (name.startswith((".", "mlxq-")) or name.endswith(known))
     ]
-    if left := [name for name in others if (source.folder / name).is_file() and not is_side_file(name)]:
+    if left := [name for name in others if (source.folder / name).is_file() and not (folder / name).exists()]:
         notice(f"Not copied, since no loader reads them: {', '.join(left[:8])}{', ...' * (len(left) > 8)}.")
     config = output_config(source.config, plan.layout, grids_of(plan))
     (folder / "config.json").write_text(config_text(config))
@@ -106,6 +109,20 @@ def write_recipe(source: Source, plan: Plan, header: dict[str, Any], folder: Pat
     (folder / RECIPE).write_text(dump_recipe(origin | header | resolved_recipe(plan)))
 
 
+def gate_of(source: Source) -> str | None:
+    """How access to the source is granted. A local copy of a gated model shows that only in its card."""
+    asks = any(key.startswith(GATE_PREFIX) for key in inherited_metadata(source.folder))
+    return source.location.gated or ("manual" if asks and not source.location.repo else None)
+
+
+def _method_used(solved: dict[str, Any], steps: list[dict[str, Any]]) -> str:
+    """The furthest method that shaped any weight, which may fall short of the one asked for."""
+    if steps and steps[-1].get("distillation", {}).get("best_tokens"):
+        return "distilled"
+    solvers = {figures["solver"] for figures in solved.values()}
+    return next((method for method in ("tuned", "calibrated") if method in solvers), "rtn")
+
+
 def make_report(
     source: Source,
     plan: Plan,
@@ -128,9 +145,15 @@ def make_report(
             "repo": location.repo,
             "revision": location.revision,
             "digest": source.digest if inputs else "",
+            "private": location.private,
+            "gated": gate_of(source),
+            "licenses": licences(source.folder),
+            "card": hashlib.sha256(
+                json.dumps(inherited_metadata(source.folder), default=str).encode()
+            ).hexdigest(),
         },
-        "method": header["$method"],
-        "calibration": header.get("$calibration"),
+        "method": (method := _method_used(solved, steps)),
+        "calibration": None if method == "rtn" else header.get("$calibration"),
         "versions": versions() | ({"mlx-vlm": tried} if (tried := source.parts.tried_with) else {}),
         "inputs": inputs,
         "parameters": plan.layout.size,
@@ -144,6 +167,7 @@ def make_report(
         "files": {},
         "parts": plan.part_bytes,
         "text_only": source.text_only,
+        "stock_faults": source.stock_faults,
     }
     if steps and "distillation" in steps[-1]:
         report["distillation"] = steps[-1]["distillation"]
@@ -161,7 +185,9 @@ def checksums(folder: Path) -> dict[str, str]:
 def write_description(source: Source, report: Report, folder: Path, output: Path) -> None:
     """Write the report and the card. What the user added to the card in `output` carries over."""
     (folder / REPORT).write_text(json.dumps(report, indent=1) + "\n")
+    same_terms = False
     with suppress(MlxqError, FileNotFoundError):
-        if read_report(output)["source"]["name"] == report["source"]["name"]:
-            shutil.copyfile(output / CARD, folder / CARD)
-    write_card(folder, source.folder)
+        before = read_report(output)["source"]
+        same_terms = all(before.get(key) == report["source"].get(key) for key in ("repo", "card"))
+        shutil.copyfile(output / CARD, folder / CARD)
+    write_card(folder, source.folder, renew=not same_terms)

@@ -4,12 +4,11 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from functools import wraps
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import ParamSpec, TypeVar, cast
 
 import mlx.core as mx
 
+from mlxq.checkpoint.scratch import scratch_folder
 from mlxq.checkpoint.source import Source
 from mlxq.distil.stages import Setup, distil
 from mlxq.errors import MlxqError
@@ -44,8 +43,8 @@ def _open(ranks: Ranks, order: Order, trust_remote_code: bool) -> Source | None:
 
 def _join(ranks: Ranks, order: Order, source: Source) -> None:
     walk, windows = schedule(subject_of(source)), mx.array(order.get("windows", []))
-    with TemporaryDirectory(prefix="mlxq-") as name:
-        resources = Resources(Budget(min(order["budget"], Budget.default().limit)), Path(name), ranks)
+    with scratch_folder() as folder:
+        resources = Resources(Budget(min(order["budget"], Budget.default().limit)), folder, ranks)
         if order["task"] == "search":
             harms_on(source, walk, windows, order["calibrated"], resources, silent)
         elif order["task"] == "distil":

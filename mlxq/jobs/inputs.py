@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.checkpoint.architecture import load_tokenizer
+from mlxq.checkpoint.facts import Config, experts_per_token
 from mlxq.checkpoint.source import Source
 from mlxq.corpus import tokens
 from mlxq.corpus.images import split_images
@@ -22,8 +22,8 @@ from mlxq.layout import Layout
 from mlxq.progress import Progress, notice
 from mlxq.recipe import METHODS, Recipe, bundled_recipes, parse_size, read_recipe
 from mlxq.recipe.rules import AS_IS
-from mlxq.runtime.footprint import experts_per_token
 from mlxq.walk import store
+from mlxq.walk.budget import Budget
 from mlxq.wording import argument
 
 PathLike = str | os.PathLike[str]
@@ -119,6 +119,7 @@ def open_inputs(
     bits: int | None = None,
     group_size: int | None = None,
     text_only: bool = False,
+    download: bool = True,
 ) -> tuple[Source, Recipe | None]:
     """The recipe, and the model given or else the recipe's own."""
     rules = _choose_recipe(recipe, bits, group_size)
@@ -131,7 +132,7 @@ def open_inputs(
         notice(f"No model was given, so the recipe's is used: {model}.")
     if rules and rules.model == os.fspath(model) and not Path(model).is_dir():
         revision = revision or rules.revision
-    return Source(model, revision, trust_remote_code, text_only), rules
+    return Source(model, revision, trust_remote_code, text_only, download=download), rules
 
 
 def choose_method(method: str | None, recipe: Recipe | None) -> str:
@@ -167,12 +168,12 @@ class CalibrationText:
             *(None if part is None else tokens.digest(part) for part in (self.given, self.seeds)),
         ]
 
-    def windows(self, source: Source, folder: Path, progress: Progress) -> mx.array:
+    def windows(self, source: Source, folder: Path, budget: Budget, progress: Progress) -> mx.array:
         """All windows [count, length]. What the model writes is kept in `folder` for a later run."""
         parts = [] if self.given is None else [self.given]
         if self.seeds is not None:
             if not (file := store.file_of(folder, "self")).exists():
-                store.save_named(file, {"windows": continue_windows(source, self.seeds, progress)})
+                store.save_named(file, {"windows": continue_windows(source, self.seeds, budget, progress)})
             parts.append(store.load_named(file)["windows"])
         self.compare(windows := mx.concatenate(parts))
         return windows
@@ -189,7 +190,7 @@ class CalibrationText:
         return {"text": self.kind, "tokens": windows.size, "sha256": tokens.digest(windows)}
 
 
-def default_tokens(layout: Layout, config: Mapping[str, Any], method: str) -> int:
+def default_tokens(layout: Layout, config: Config, method: str) -> int:
     """How many tokens to calibrate on: more where each expert sees few of them, and before distillation."""
     if method == "distilled":
         return _MOST_DEFAULT_TOKENS
@@ -211,10 +212,12 @@ def calibration_text(
     recorded: Mapping[str, Any],
     extra: float = 0,
     default: int = CALIBRATION_TOKENS,
+    later: int = 0,
 ) -> CalibrationText:
     """Read the text that was asked for, or else the text `recorded` in a recipe, or else the bundled one.
 
     `extra` is the share of tokens to take beyond `count`. `default` is the count where none is given.
+    `later` more tokens will be drawn from its `documents`.
     """
     names, images = split_images(as_list(given), folders="vision" in source.parts.roles.values())
     if not names and recorded.get("text") == "files":
@@ -223,9 +226,10 @@ def calibration_text(
             "or remove $calibration from it to use the bundled text."
         )
     own = "self" in names or (not names and recorded.get("text") == "self")
-    files = [tokens.read_documents(name, skip=set(images)) for name in names if name != "self"]
+    wanted = int((1 + extra) * (count or recorded.get("tokens", default))) + later
+    files = [tokens.read_documents(name, tokens=wanted, skip=set(images)) for name in names if name != "self"]
     tokenizer, length = (
-        load_tokenizer(source.folder, source.trust_remote_code),
+        source.tokenizer,
         tokens.window_length(source.config),
     )
     bundled = [tokens.read_documents(file) for file in tokens.CALIBRATION_FILES]

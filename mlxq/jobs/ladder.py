@@ -16,7 +16,7 @@ from mlxq.jobs.family import Family, Member, Rung
 from mlxq.jobs.following import shared_run
 from mlxq.jobs.inputs import Files, Options, PathLike, RecipeLike, choose_method, open_inputs, parse_memory
 from mlxq.jobs.longrun import long_run
-from mlxq.jobs.publish import check_destination, publish
+from mlxq.jobs.publish import check_destination, is_restricted, publish
 from mlxq.jobs.quantize import Run, check_before_search, check_output, looks_made, search_rules
 from mlxq.jobs.search import Searcher
 from mlxq.jobs.target import Target, read_target
@@ -202,7 +202,9 @@ def ladder(
     orders = _orders(source, layout, target_bits, target_size, fit, context)
     repos = _repos(orders, upload_to)
     for repo in repos.values():
-        check_destination(repo, source.location.repo, private=private, may_replace=force)
+        check_destination(
+            repo, source.location.repo, private=private, may_replace=force, restricted=is_restricted(source)
+        )
     family = Family.prepare(source, text, windows, options.max_memory)
     searcher, failures = Searcher(source, layout, base, options, progress), _Failures()
     members = []

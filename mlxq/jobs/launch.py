@@ -26,9 +26,6 @@ from mlxq.walk.resources import Resources
 Order = dict[str, Any]
 """JSON, whose `task` says what the ranks do next."""
 
-_LAST_SECONDS = 10
-"""How long a rank that has failed may take to say why, once the launcher has asked it to end."""
-
 
 class _Terminated(BaseException):
     """`mlx.launch` ends every rank with SIGTERM when one has failed."""
@@ -123,9 +120,6 @@ def rank_faults(ranks: Ranks) -> Iterator[None]:
     try:
         try:
             yield
-        except BaseException:
-            before = lambda *_: signal.alarm(_LAST_SECONDS)  # noqa: E731
-            raise
         finally:
             if on_main:
                 signal.signal(signal.SIGTERM, before)

@@ -9,8 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mlxq.checkpoint.architecture import summary
+from mlxq.checkpoint.source import Source
+from mlxq.checkpoint.workspace import Workspace
 from mlxq.device import idle_gpu
-from mlxq.errors import MlxqError
+from mlxq.device.kernels import without_compiler
+from mlxq.errors import MlxqError, SourceError
 from mlxq.progress import each_notice_once, notice
 from mlxq.wording import argument
 
@@ -39,7 +42,7 @@ def long_run() -> Iterator[None]:
     It also works as a decorator: `@long_run()`.
     """
     try:
-        with _awake(), each_notice_once():
+        with _awake(), each_notice_once(), without_compiler():
             if idle_gpu():
                 notice(f"This machine has NVIDIA's driver, but MLX has its CPU build. For the GPU: {_CUDA}")
             yield
@@ -53,4 +56,17 @@ def long_run() -> Iterator[None]:
             raise MlxqError(
                 f"The GPU failed ({summary(error, 160)}). Finished work is kept: run this again to go on."
             ) from error
+        raise
+
+
+@contextmanager
+def discarded_if_spoiled(source: Source, space: Workspace) -> Iterator[None]:
+    """Empty the workspace if the source proves faulty, or has changed by the end of this."""
+    try:
+        try:
+            yield
+        finally:
+            source.require_unchanged()  # a change is also the true cause of any failure to read
+    except SourceError:
+        space.clear()
         raise

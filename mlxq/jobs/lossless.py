@@ -31,6 +31,7 @@ def read_weight(name: str, array: mx.array) -> mx.array:
 
 def _is_possible(source: Source | None, path: str, weight: mx.array, grid: Grid) -> bool:
     stored: Packed | None = source.stored(path, grid) if source else None
+    mx.eval(stored.arrays() if stored else {})
     if source and stored is not None and is_lossless(source, path, weight, stored):
         return True
     return fit_exact(weight, grid) is not None

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mlxq.checkpoint.survey import dropped_notes, survey
+from mlxq.checkpoint.survey import dropped_notes, stock_notes, survey
 from mlxq.checkpoint.workspace import write_file
 from mlxq.jobs.estimate import Estimate, estimate
 from mlxq.jobs.inputs import Files, Options, PathLike, RecipeLike, choose_method, open_inputs, parse_memory
@@ -69,7 +69,14 @@ def plan(
         mlxq.plan("HuggingFaceTB/SmolLM2-135M-Instruct", "4bit").bits_per_weight
     """
     source, rules = open_inputs(
-        model, recipe, revision, trust_remote_code, bits=bits, group_size=group_size, text_only=text_only
+        model,
+        recipe,
+        revision,
+        trust_remote_code,
+        bits=bits,
+        group_size=group_size,
+        text_only=text_only,
+        download=False,
     )
     options = Options(
         choose_method(method, rules),
@@ -92,7 +99,7 @@ def plan(
         result = Forecast(**vars(make_plan(rules, layout)))
     cost = estimate(source, result, rules, options, searching=result.guessed)
     result = replace(result, estimate=cost)
-    for note in [*result.notes, *dropped_notes(source), *filter(None, [cost.obstacle])]:
+    for note in [*result.notes, *dropped_notes(source), *stock_notes(source), *filter(None, [cost.obstacle])]:
         notice(note)
     if save is not None:
         header = recipe_header(rules) if rules else {}

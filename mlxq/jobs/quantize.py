@@ -15,22 +15,24 @@ from mlxq.checkpoint.replacing import check_replaceable
 from mlxq.checkpoint.report import RECIPE, REPORT, Report, read_report, summarized
 from mlxq.checkpoint.shards import ShardWriter
 from mlxq.checkpoint.source import Source
-from mlxq.checkpoint.survey import dropped_notes, survey
+from mlxq.checkpoint.survey import dropped_notes, stock_notes, survey
 from mlxq.checkpoint.tensors import read_json
 from mlxq.checkpoint.workspace import Workspace, workspace
-from mlxq.errors import MlxqError, SourceError
+from mlxq.errors import MlxqError
 from mlxq.jobs import folder
 from mlxq.jobs.calibration import Calibration, prepare_calibration
 from mlxq.jobs.estimate import Estimate, estimate
 from mlxq.jobs.following import shared_run
 from mlxq.jobs.inputs import Files, Options, PathLike, RecipeLike, choose_method, open_inputs, parse_memory
 from mlxq.jobs.launch import meet
+from mlxq.jobs.longrun import discarded_if_spoiled
 from mlxq.jobs.lossless import settle
-from mlxq.jobs.publish import check_destination, publish
+from mlxq.jobs.publish import check_destination, is_restricted, publish
+from mlxq.jobs.quality import add_quality
 from mlxq.jobs.rehearsal import rehearse
 from mlxq.jobs.rounding import Rounder, output_entries
 from mlxq.jobs.search import Searcher
-from mlxq.jobs.target import Target, read_target
+from mlxq.jobs.target import Target, read_target, running_memory
 from mlxq.jobs.verify import checksum_findings, loading_findings
 from mlxq.progress import Progress, notice, silent
 from mlxq.recipe import Plan, Recipe, make_plan, resolved_recipe
@@ -81,7 +83,7 @@ class Run:
     @property
     def notes(self) -> list[str]:
         """What the user is told before the work."""
-        return [*self.plan.notes, *dropped_notes(self.source)]
+        return [*self.plan.notes, *dropped_notes(self.source), *stock_notes(self.source)]
 
     @property
     def disk(self) -> int:
@@ -107,8 +109,11 @@ class Run:
         self.check_first(space)
         self.estimate.announce(f"Making {space.output.name}")
         with self.estimate.budget.enforced():
-            report = self.write(space, progress)
-            self.check_result(space, progress)
+            with discarded_if_spoiled(self.source, space):
+                report = self.write(space, progress)
+                self.check_result(report, space, progress)
+            folder.write_description(self.source, report, space.staged, space.output)
+        _tell(report["notes"])
         check_replaceable(space.output, self.source.folder, force)
         space.install()
         return report
@@ -136,20 +141,14 @@ class Run:
         if writer.steps:
             notice(f"Going on with the unfinished run for {space.output.name}.")
         rounder = Rounder(source, grids, writer, self.estimate.budget, progress)
-        try:
-            rounder.write_data_free(calibration.paths if calibration else set())
-            if calibration:
-                header = header | calibration.write(rounder, space.root, progress)
-        except SourceError:
-            space.clear()
-            raise
+        rounder.write_data_free(calibration.paths if calibration else set())
+        if calibration:
+            header = header | calibration.write(rounder, space.root, progress)
         self.finish_weights(plan, writer, space, progress)
         folder.write_recipe(source, folder.as_measured(plan, writer.steps), header, space.staged)
         excluded = calibration.excluded if calibration else {}
         report = folder.make_report(source, plan, writer.steps, header, excluded, self.inputs)
         self.finish_report(report, plan, space.staged)
-        folder.write_description(source, report, space.staged, space.output)
-        _tell(report["notes"])
         return report
 
     def shard_folder(self, space: Workspace) -> Path:
@@ -160,8 +159,11 @@ class Run:
 
     def finish_report(self, report: Report, plan: Plan, staged: Path) -> None:
         report["files"] = folder.checksums(staged)
+        if memory := running_memory(self.source, plan):
+            report["memory"] = memory
 
-    def check_result(self, space: Workspace, progress: Progress) -> None:
+    def check_result(self, report: Report, space: Workspace, progress: Progress) -> None:
+        """Reload the staged folder, and put its quality into the report."""
         findings = loading_findings(
             space.staged, self.source.trust_remote_code, progress, self.estimate.budget
         )
@@ -170,6 +172,7 @@ class Run:
                 f"The result fails its checks: {finding}. If the machine was at fault, run this again: "
                 f"the work is kept in {space.root}. Otherwise try 16 bits for what is named."
             )
+        add_quality(report, self.source, space.staged, self.estimate.budget, progress)
 
 
 def _tell(notes: Iterable[str]) -> None:
@@ -284,7 +287,7 @@ def quantize(
         train_routers,
     )
     if upload_repo:
-        check_destination(upload_repo, source.location.repo)
+        check_destination(upload_repo, source.location.repo, restricted=is_restricted(source))
     output = check_output(output, source, force)
     layout = survey(source)
     target = read_target(source, layout, target_bits, target_size, fit, context)

@@ -1,7 +1,7 @@
 """Any `mlx.nn.Module`, quantized in memory."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten
 from mlxq.checkpoint.architecture import summary
 from mlxq.checkpoint.report import ModuleReport
 from mlxq.checkpoint.survey import layout_of, obstacles_of, quantizable, quantize_modules
-from mlxq.device.kernels import batch_kernels
+from mlxq.device.kernels import cpu_kernels
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
 from mlxq.jobs.folder import grids_of
@@ -20,12 +20,10 @@ from mlxq.jobs.inputs import RecipeLike, choose_method, parse_memory
 from mlxq.jobs.longrun import long_run
 from mlxq.jobs.lossless import read_weight, settle_weights
 from mlxq.methods.calibrated import calibrate
-from mlxq.packing import Packed
+from mlxq.methods.data_free import Solved, solve_data_free
 from mlxq.progress import Progress, notice, silent
 from mlxq.recipe import make_plan, name_paths, read_recipe
 from mlxq.solvers.calibrated import MOST_BITS
-from mlxq.solvers.exact import is_exact, recover_grid
-from mlxq.solvers.plain import overflows, relative_error, round_plain
 from mlxq.walk.budget import Budget
 from mlxq.walk.hooks import arrays_in
 from mlxq.walk.modules import repeated_blocks, schedule_called, twin
@@ -34,8 +32,6 @@ from mlxq.walk.subject import Batch, Subject
 from mlxq.wording import Summarized, argument
 
 Forward = Callable[[Any, Any], Any]
-Solved = tuple[str, Packed, dict[str, Any]]
-"""A module's path, its codes, and its figures for the report."""
 
 _BROKEN = 0.25
 """A share of the output's energy that rounding to 8 bits never costs."""
@@ -46,7 +42,7 @@ def _output(module: nn.Module, forward: Forward, batch: Any, grids: Mapping[str,
     model = twin(module)
     model.set_dtype(mx.float32)
     quantize_modules(model, grids)
-    with batch_kernels():
+    with cpu_kernels():
         floats = [
             a.flatten() for a in arrays_in(forward(model, batch)) if mx.issubdtype(a.dtype, mx.floating)
         ]
@@ -75,6 +71,11 @@ def _obstacles(module: nn.Module, forward: Forward, batch: Any) -> dict[str, str
     return obstacles_of(module, failure)
 
 
+def _is_empty(batch: Any) -> bool:
+    arrays = arrays_in(batch)
+    return bool(arrays) and not arrays[0].size
+
+
 def _check(module: nn.Module, batches: list[Any], method: str) -> None:
     if not isinstance(module, nn.Module):
         raise MlxqError(f"{argument('module')} is a {type(module).__name__}. Give an mlx.nn.Module.")
@@ -83,7 +84,9 @@ def _check(module: nn.Module, batches: list[Any], method: str) -> None:
     if not quantizable(module):
         raise MlxqError("The module has no layer left to quantize. Give it with floating-point weights.")
     if not batches and method != "rtn":
-        raise MlxqError(f"There are no batches to calibrate on. Give some, or {argument('method', 'rtn')}.")
+        raise MlxqError(
+            f"There are no batches with rows to calibrate on. Give some, or {argument('method', 'rtn')}."
+        )
     for number, batch in enumerate(batches, 1):
         if any(mx.issubdtype(a.dtype, mx.floating) and mx.isnan(a).any() for a in arrays_in(batch)):
             raise MlxqError(f"Batch {number} holds NaN. Fix it, or leave it out.")
@@ -97,19 +100,6 @@ def _uncalibrated(grids: Mapping[str, Grid], excluded: Mapping[str, str]) -> set
         named = name_paths([path for path in reasons if reasons[path] == reason], list(grids))
         notice(f"Plain rounding, since {reason}: {named}.")
     return reasons.keys() | {path for path, grid in grids.items() if grid.bits > MOST_BITS}
-
-
-def _data_free(module: nn.Module, grids: Mapping[str, Grid], plain: set[str]) -> Iterator[Solved]:
-    """The modules that lie on their grid already, and those in `plain`."""
-    modules = quantizable(module)
-    for path, grid in grids.items():
-        weight = read_weight(f"{path}.weight", modules[path].weight)
-        if (exact := recover_grid(weight, grid)) is not None:
-            figures = {"lossless": is_exact(weight, exact), "error": relative_error(weight, exact)}
-            yield path, exact, {"solver": "exact", **figures}
-        elif path in plain:
-            packed, error = round_plain(weight, grid)
-            yield path, packed, {"solver": "rtn", "error": error}
 
 
 @long_run()
@@ -135,6 +125,7 @@ def quantize_module(
     rules, limit = read_recipe(recipe), parse_memory(max_memory)
     method, run = choose_method(method, rules), forward or (lambda model, batch: model(batch))
     inputs = [batches] if isinstance(batches, mx.array | Mapping) else list(batches)
+    inputs = [batch for batch in inputs if not _is_empty(batch)]
     _check(module, inputs, method)
     if method not in ("rtn", "calibrated"):
         notice(f"The {method} method needs a language model's logits, so the calibrated one is used.")
@@ -149,27 +140,26 @@ def quantize_module(
         subject = Subject(type(module).__name__, partial(twin, module), list(blocks), run, inputs[0])
         schedule = schedule_called(subject)
         plain = _uncalibrated(grids, schedule.excluded)
-    solved = {path: (packed, figures) for path, packed, figures in _data_free(module, grids, plain)}
+    layers, solved = quantizable(module), dict[str, Solved]()
+    for path, grid in grids.items():
+        weight = read_weight(f"{path}.weight", layers[path].weight)
+        if found := solve_data_free(path, weight, grid, calibrated=path not in plain):
+            solved[path] = found
     if len(solved) < len(grids):
-        done = {path: packed for path, (packed, _) in solved.items()}
+        done = {path: found.packed for path, found in solved.items()}
         resources = Resources(Budget(limit) if limit else Budget.default())
         for step in calibrate(schedule, list(map(Batch, inputs)), grids, done, resources, progress):
-            for path, found in step.rounded.items():
-                figures = {"error": found.error, "output_error": found.output_error, "gain": found.gain}
-                solved[path] = found.packed, {"solver": "calibrated", **figures}
+            solved |= step.rounded
             for fallback in sorted(step.fallbacks):
                 notice(fallback)
-    for path, (packed, _) in solved.items():
-        if overflows(packed):
-            raise MlxqError(f"{path} has values so far apart that its scales overflow. Give it 16 bits.")
 
     quantize_modules(module, grids)
     layers, report = dict(module.named_modules()), {}
     for row in (row for row in plan.rows if row.grid):
-        packed, figures = solved[path := row.module.path]
+        packed = solved[path := row.module.path].packed
         layers[path].update(packed.arrays())
         facts = {"shape": list(row.module.shape), "role": row.module.role, "bytes": row.nbytes}
-        report[path] = packed.grid.entry() | facts | {"lossless": False} | figures
+        report[path] = packed.grid.entry() | facts | solved[path].figures()
     solvers = ", ".join(
         f"{n} {solver}" for solver, n in Counter(m["solver"] for m in report.values()).items()
     )

@@ -1,6 +1,5 @@
 """The last steps of `quantize`, tried first on a stand-in for the output: real files, and no weights."""
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from mlxq.checkpoint import vlm
 from mlxq.checkpoint.architecture import load_stock, load_tokenizer, summary
+from mlxq.checkpoint.scratch import scratch_folder
 from mlxq.checkpoint.shards import write_empty_shards
 from mlxq.checkpoint.source import Source
 from mlxq.errors import MlxqError
@@ -30,19 +30,20 @@ def _reload(folder: Path, trust_remote_code: bool) -> None:
 def rehearse(source: Source, plan: Plan, header: dict[str, Any], output: Path) -> None:
     """Stop now if the folder of `plan` would not load, or if its report or card could not be written."""
     grids = grids_of(plan)
-    with tempfile.TemporaryDirectory(prefix="mlxq-") as name:
-        folder = Path(name)
+    with scratch_folder() as folder:
         stage_side_files(source, plan, folder)
         write_empty_shards(folder, output_entries(source, grids), source.parts.sidecars(plan.layout, grids))
         try:
             _reload(folder, source.trust_remote_code)
             if source.parts.tried_with:
                 vlm.load_model(folder, source.trust_remote_code)
+        except OSError:
+            raise
         except Exception as error:
             load_tokenizer(source.folder, source.trust_remote_code)  # names the source, if the fault is there
             raise MlxqError(
                 f"{output} would fail its reload check, so it is not made: "
-                f"{summary(error).replace(name, str(output)).rstrip('.')}. "
+                f"{summary(error).replace(str(folder), str(output)).rstrip('.')}. "
                 "Give 16 bits to a module that this names, or upgrade mlx-lm."
             ) from error
         step = {"modules": {path: {"solver": "rtn", "lossless": False, "error": 0.0} for path in grids}}

@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, Unpack
 
 from mlxq.errors import MlxqError
 from mlxq.progress import Progress, notice, silent
 from mlxq.runtime.conversation import Conversation
-from mlxq.runtime.decoding import OnText, Reply, chat_tokens, check_text, decode, seed
+from mlxq.runtime.decoding import OnText, Reply, chat_tokens, check_text, decode, limited, seed
 from mlxq.runtime.images import ImageConversation, Images
-from mlxq.runtime.loading import load
+from mlxq.runtime.loading import load, open_for_running
 from mlxq.runtime.settings import Settings, completed
 from mlxq.runtime.sharding import launched_group
 from mlxq.wording import argument, command
@@ -60,16 +59,18 @@ def generate(
         return (
             seeing.complete(prompt, on_text) if ignore_chat_template else seeing.say(prompt, on_text=on_text)
         )
-    loaded = load(model, settings, pipeline=pipeline, **loading)
-    if loaded.tokenizer.has_chat_template and not ignore_chat_template:
+    opened = open_for_running(model, settings, revision, trust_remote_code)
+    if opened.tokenizer.has_chat_template and not ignore_chat_template:
         messages = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
         tokens = chat_tokens(
-            loaded, [*messages, {"role": "user", "content": prompt}], chat_template_config or {}
+            opened, [*messages, {"role": "user", "content": prompt}], chat_template_config or {}
         )
     else:
         if system_prompt is not None:
             notice("The system prompt is left out, since no chat template is in use.")
-        tokens = loaded.tokenizer.encode(prompt)
+        tokens = opened.tokenizer.encode(prompt)
+    settings = limited(opened, len(tokens), settings)
+    loaded = load(opened, settings, progress, pipeline)
     seed(settings)
     return decode(loaded, tokens, settings, on_text)
 
@@ -111,7 +112,8 @@ def chat(
         _check_image_settings(settings)
         conversation = ImageConversation(model, image, *opening, **loading)
     else:
-        conversation = Conversation(load(model, settings, **loading), *opening)
+        opened = open_for_running(model, settings, revision, trust_remote_code)
+        conversation = Conversation(load(opened, settings, progress), *opening)
     seed(settings)
     return conversation
 
@@ -149,9 +151,7 @@ def serve(
         raise MlxqError(f"{argument('context')} cannot be {context}. Give the most tokens of a request.")
     _require_one_rank("serve")
     run_server(
-        partial(
-            load, model, settings, revision=revision, trust_remote_code=trust_remote_code, progress=progress
-        ),
+        lambda: load(open_for_running(model, settings, revision, trust_remote_code), settings, progress),
         settings,
         host=host,
         port=port,

@@ -164,7 +164,7 @@ class Searcher:
         return sorted({plan.nbytes: self.predicted_kl(plan) for plan in plans}.items())
 
     def recipe(self, plan: Plan, target: Target) -> dict[str, Any]:
-        """`plan` as a short recipe, with the base's text and tuning."""
+        """`plan` as a short recipe, with the base's settings of its method."""
         location, header = self.source.location, dict[str, Any]({"$description": target.description})
         if location.repo:
             header |= {"$model": location.repo, "$revision": str(location.revision)}
@@ -172,6 +172,7 @@ class Searcher:
             header["$method"] = self.options.method
         if self.base:
             kept = {"$tuning": self.base.tuning, "$calibration": self.base.calibration}
+            kept["$distillation"] = self.base.distillation
             header |= {key: value for key, value in kept.items() if value}
         return header | folded_recipe(plan)
 

@@ -18,6 +18,7 @@ from mlxq.jobs.estimate import Estimate
 from mlxq.jobs.folder import versions
 from mlxq.jobs.inputs import CalibrationText
 from mlxq.jobs.launch import meet, together
+from mlxq.jobs.longrun import discarded_if_spoiled
 from mlxq.measure.gradients import measure_sensitivities
 from mlxq.measure.trials import measure_harms
 from mlxq.progress import Progress, notice
@@ -65,6 +66,14 @@ def harms_on(
     return measure_harms(walk, batches, calibrated, resources, resources.folder, progress)
 
 
+def _earlier(folder: Path) -> dict[str, list[float]] | None:
+    with suppress(MlxqError):  # absent or damaged
+        harms = read_json(folder / "harms.json")
+        notice("Using the sensitivities that an earlier search measured.")
+        return harms
+    return None
+
+
 def measure(
     source: Source,
     walk: Schedule,
@@ -76,13 +85,13 @@ def measure(
     """By module path, the harm of each of its `candidates`."""
     key = _hash(source.digest)
     folder = _shelf(source, text, calibrated) / key
-    with suppress(MlxqError):  # absent or damaged
-        earlier = read_json(folder / "harms.json")
-        notice("Using the sensitivities that an earlier search measured.")
+    if (earlier := _earlier(folder)) is not None:
         return earlier
     cost.require()
     meet(source)
-    with workspace(folder) as space:
+    with workspace(folder, "Another search is measuring this model. Waiting to use its result.") as space:
+        if (earlier := _earlier(folder)) is not None:
+            return earlier
         if shutil.disk_usage(space.root).free < cost.disk - space.used:
             raise MlxqError(
                 f"The search needs {size_text(cost.disk)} of disk in {folder.parents[1]}. "
@@ -90,10 +99,11 @@ def measure(
             )
         cost.announce("The search")
         space.claim(key)
-        windows = text.windows(source, space.root, progress)
-        order = {"task": "search", "windows": windows.tolist(), "calibrated": calibrated}
-        with together(source, order, cost.budget, space.root) as resources:
-            found = harms_on(source, walk, windows, calibrated, resources, progress)
+        with discarded_if_spoiled(source, space):
+            windows = text.windows(source, space.root, cost.budget, progress)
+            order = {"task": "search", "windows": windows.tolist(), "calibrated": calibrated}
+            with together(source, order, cost.budget, space.root) as resources:
+                found = harms_on(source, walk, windows, calibrated, resources, progress)
         if broken := [path for path, harm in found.items() if not mx.isfinite(harm).all()]:
             space.clear()
             raise MlxqError(f"The sensitivity of {broken[0]} is not finite. Check the source for NaN values.")

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mlxq.checkpoint.facts import attention_heads, experts_per_token
 from mlxq.corpus.tokens import window_length
 from mlxq.device import on_cpu
 from mlxq.distil.labels import PASS_TOKENS
@@ -19,7 +20,6 @@ from mlxq.distil.writing import writing_sizes
 from mlxq.layout import ModuleInfo
 from mlxq.methods.tuned import GRADIENT_TOKENS
 from mlxq.recipe import Plan, Row
-from mlxq.runtime.footprint import experts_per_token
 from mlxq.solvers.calibrated import MOST_BITS
 from mlxq.walk.budget import Budget, batch_tokens
 
@@ -82,7 +82,7 @@ class Shapes:
     def __init__(self, plan: Plan, config: dict[str, Any], tokens: int) -> None:
         self.plan, self.tokens, self._window = plan, tokens, window_length(config)
         self._top_k = experts_per_token(config)
-        self._heads = (config.get("text_config") or config).get("num_attention_heads") or 1
+        self._heads = attention_heads(config) or 1
         blocks = defaultdict(list)
         for row in plan.rows:
             if not row.module.is_part:
@@ -163,6 +163,11 @@ class Shapes:
             memory, steps=8 * size, launches=size / 5e4, traffic=2 * self._stored + 3 * self.plan.nbytes
         )
 
+    def scoring(self) -> int:
+        """The memory of the closing check of quality, which is left out where that is not there."""
+        block = max((self._resident(rows, True) for rows in self._blocks), default=0)
+        return block + self._resident(self._outside, True) + 12 * _FLOAT * min(1 << 23, 1024 * self._words)
+
     def _walking(self, budget: Budget, solving: bool) -> Stage:
         """The source and the quantized model with the solver, or the source alone with a search's trials."""
         roles, tokens = 1 + solving, self.tokens
@@ -177,7 +182,10 @@ class Shapes:
             peak = max(peak, weights + forward)
             for team in teams:
                 experts = team.experts if solving else min(team.experts, _TRIED_EXPERTS)
-                at_once = min(experts, budget.experts_at_once(team.rows, team.width))
+                at_once = min(
+                    experts,
+                    budget.experts_at_once(team.rows, team.width) * budget.solvers(team.rows, team.width),
+                )
                 narrow = team.alone and team.experts == 1 and 2 * team.rows < team.width
                 drift = solving * (_FLOAT * team.rows * team.width if narrow else team.square)
                 solved = team.rows if solving else 2 * 5 * 3 * 48
@@ -239,12 +247,11 @@ class Shapes:
         )
 
     def writing(self, budget: Budget) -> Stage:
-        """Self-written text, for which the whole source is in memory: in float32 on a CPU."""
-        weights = _FLOAT * self.plan.layout.size if on_cpu() else self._stored
+        """Self-written text, for which the whole source is in memory."""
         flops = 2 * self.tokens * (self._active + self._words * self._width)
         turns = self._window * -(-self.tokens // (32 * self._window))
         return Stage(
-            weights, 0, flops, turns * self._active / 4, 40 * turns * len(self._blocks), self._stored
+            self._stored, 0, flops, turns * self._active / 4, 40 * turns * len(self._blocks), self._stored
         )
 
     def _student(self) -> int:
@@ -252,13 +259,9 @@ class Shapes:
 
     def student_writing(self, budget: Budget, tokens: int, cache_bytes: int) -> Stage:
         """Text for distillation, from the quantized model. One window's KV cache takes `cache_bytes`."""
-        rows = [row for rows in (*self._blocks, self._outside) for row in rows]
-        at_once, caches, decoded = writing_sizes(sum(r.module.size for r in rows), cache_bytes, budget)
-        block = max(sum(row.module.size for row in rows) for rows in (*self._blocks, self._outside))
-        groups = sum(row.module.size // row.grid.group_size for row in rows if row.grid)
-        weights = self._student() + on_cpu() * (2 * _FLOAT * groups + decoded + 3 * _FLOAT * block)
+        at_once, caches = writing_sizes(cache_bytes, budget)
         windows = min(at_once, -(-tokens // self._window))
-        memory = weights + windows * (caches / at_once + 6 * _FLOAT * self._words)
+        memory = self._student() + windows * (caches / at_once + 6 * _FLOAT * self._words)
         turns, flops = tokens / windows, 2 * tokens * (self._active + self._words * self._width)
         steps = tokens * (cache_bytes / 4 + 20 * self._words) + turns * self._active / 4
         return Stage(self._with_cache(budget, memory), 0, flops, steps, 40 * turns * len(self._blocks))

@@ -10,6 +10,7 @@ import mlx.core as mx
 import psutil
 
 from mlxq.checkpoint.architecture import summary
+from mlxq.checkpoint.report import MemoryReport
 from mlxq.checkpoint.source import Source
 from mlxq.errors import MlxqError
 from mlxq.layout import Layout
@@ -28,6 +29,11 @@ _MACS = (8, 16, 18, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512)
 def gpu_share(memory: int) -> int:
     """What macOS lets the GPU hold of `memory` bytes. Its newer versions allow a little more."""
     return memory * 2 // 3 if memory <= 32 << 30 else memory * 3 // 4
+
+
+def _smallest_mac(nbytes: int) -> int | None:
+    """The GB of the smallest Mac whose GPU holds `nbytes`, with room to spare."""
+    return next((size for size in _MACS if gpu_share(size << 30) * (1 - _SPARE) >= nbytes), None)
 
 
 @dataclass(frozen=True)
@@ -123,11 +129,10 @@ class MachineTarget(Target):
         spare = int(_SPARE * fit.usable)
         room = fit.usable - spare - fit.weights
         context = bisect.bisect(range(1, fit.context), room, key=lambda n: sum(self.footprint.at(n)))
-        needed = (fit.total - spare) / (1 - _SPARE)
         remedies = [
             f"It would fit with {argument('context', context)}." if context else "No context would fit."
         ]
-        if mac := next((size for size in _MACS if gpu_share(size << 30) >= needed), None):
+        if mac := _smallest_mac(fit.total - spare):
             remedies.append(f"At this context it needs a Mac with {mac} GB.")
         if any(row.module.role in ("vision", "audio") for row in smallest.rows):
             remedies.append(f"{argument('text_only', True)} drops its towers.")
@@ -139,7 +144,7 @@ class MachineTarget(Target):
 
 def _machine_target(source: Source, layout: Layout, fit: int | str, context: int | None) -> MachineTarget:
     machine, usable = _machine(fit)
-    longest = (source.config.get("text_config") or source.config).get("max_position_embeddings")
+    longest = source.context
     if context is None:
         context = min(CONTEXT, longest or CONTEXT)
     elif not (isinstance(context, int) and 0 < context <= _MOST_CONTEXT):
@@ -160,6 +165,17 @@ def _machine_target(source: Source, layout: Layout, fit: int | str, context: int
     full = Fit(machine, usable, context, kv_cache, working_set, room)
     where = f"{size_text(usable)} of GPU memory" if machine == "this machine" else machine
     return MachineTarget(room, f"Made to fit {where}, with {context:,} tokens of context", full, footprint)
+
+
+def running_memory(source: Source, plan: Plan) -> MemoryReport | None:
+    """What the model of `plan` takes at the default context, unless its caches cannot be sized."""
+    context = min(CONTEXT, source.context or CONTEXT)
+    try:
+        beside = sum(Footprint(source.load(shapes_only=True), plan.layout, source.config).at(context))
+    except Exception:
+        return None
+    total = plan.nbytes - _unloaded(plan.layout, plan) + beside
+    return MemoryReport(context=context, total=total, mac=_smallest_mac(total))
 
 
 def read_target(

@@ -31,6 +31,7 @@ from mlxq.checkpoint.tensors import (
     read_index,
     read_json,
 )
+from mlxq.device import after_reads
 from mlxq.device.inference import make_runnable
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
@@ -124,7 +125,7 @@ def _copies(tensors: Mapping[str, mx.array]) -> list[str]:
     return [name for name, stem in stems.items() if f"{stem}.weight" not in tensors and "lm_head" in stem]
 
 
-def _stored(
+def stored_tensors(
     folder: Path, trust_remote_code: bool, text_only: bool = False
 ) -> tuple[dict[str, mx.array], dict[str, Grid]]:
     """The lazy tensors under MLX's names, and the grids by path."""
@@ -134,10 +135,11 @@ def _stored(
 
 
 def _value_findings(folder: Path, trust_remote_code: bool) -> Iterator[str]:
-    tensors, grids = _stored(folder, trust_remote_code)
+    tensors, grids = stored_tensors(folder, trust_remote_code)
     for name in _copies(tensors):
         leaf = name.rpartition(".")[2]
-        originals = (array for other, array in tensors.items() if other.endswith(f".embed_tokens.{leaf}"))
+        originals = [array for other, array in tensors.items() if other.endswith(f".embed_tokens.{leaf}")]
+        mx.eval(tensors[name], originals)
         if not any(mx.array_equal(tensors[name], original) for original in originals):
             yield f"{name} has no weight, and is no copy of the embedding's {leaf}"
     for path, grid in grids.items():
@@ -155,10 +157,11 @@ def _value_findings(folder: Path, trust_remote_code: bool) -> Iterator[str]:
 def changed_on_load(folder: Path, trust_remote_code: bool) -> Iterator[str]:
     load_stock(folder, trust_remote_code)
     config, stored = read_config(folder), _tensors(folder, sidecars=())
-    loaded = sanitize(model_builder(folder, config, trust_remote_code)(config), stored)
+    with after_reads():
+        loaded = sanitize(model_builder(folder, config, trust_remote_code)(config), stored)
     for name in [name for name in loaded if name in stored and loaded[name] is not stored[name]]:
         before, after = stored.pop(name), loaded.pop(name)
-        mx.eval(before)
+        mx.eval(before, after)
         if before.shape != after.shape or not mx.allclose(before, after, rtol=2e-2, atol=1e-6):
             yield f"mlx-lm changes {name} when it loads it"
 
@@ -178,7 +181,7 @@ def loading_findings(
             for number, _ in enumerate(walk, 1):
                 progress("Checking", number, len(walk.stages))
             (logits,) = walk.results()
-        if not is_finite(logits):
+        if not is_finite(logits.max(-1)) or mx.isnan(logits).any():  # padding may have -inf
             yield "a forward pass gives NaN or infinite logits"
     except (MlxqError, ValueError, TypeError, LookupError, AttributeError) as error:
         yield f"a forward pass fails: {summary(error.__cause__ or error)}"
@@ -216,19 +219,18 @@ def _claim_finding(source: Source, path: str, weight: mx.array, packed: Packed, 
 def _source_findings(
     folder: Path, source: Source, report: Report | None, progress: Progress
 ) -> Iterator[str]:
-    (tensors, grids), weights = _stored(folder, source.trust_remote_code, source.text_only), source.weights()
+    tensors, grids = stored_tensors(folder, source.trust_remote_code, source.text_only)
     for name in _copies(tensors):
         del tensors[name]
     dropped = source.contents.ignored if is_container(folder) else source.dropped
     for name in sorted(set(dropped) ^ set(report["dropped"])) if report else ():
         yield f"the source and {REPORT} disagree on whether {name} was dropped"
     total, trained = (
-        len(weights),
+        len(source.origins) + len(source.parts.roles),
         set(report["distillation"]["tensors"] if report and "distillation" in report else ()),
     )
-    for done, name in enumerate(list(weights), 1):
-        path, weight = name.removesuffix(".weight"), weights.pop(name)
-        mx.eval(weight)
+    for done, (name, weight) in enumerate(source.read_all(), 1):
+        path = name.removesuffix(".weight")
         if name not in tensors:
             yield f"the source's {name} is not in the folder"
         elif path in grids:

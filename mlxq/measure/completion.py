@@ -8,10 +8,11 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.generate import BatchGenerator, generate_step
-from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_sampler
 
-from mlxq.device.inference import generating, prepare
+from mlxq.device.inference import prepare
+from mlxq.device.kernels import generating
+from mlxq.runtime.loading import is_batchable
 
 _BATCH = 16
 
@@ -58,7 +59,7 @@ def complete(
     """
     prepare(model)
     mx.random.seed(0)
-    steps = _batched if all(hasattr(cache, "merge") for cache in make_prompt_cache(model)) else _singly
+    steps = _batched if is_batchable(model) else _singly
     answers: list[list[int]] = [[] for _ in prompts]
     ended: set[int] = set()
     with generating():

@@ -15,7 +15,8 @@ import numpy as np
 
 from mlxq.checkpoint.architecture import summary
 from mlxq.corpus.batches import split_windows
-from mlxq.device.kernels import batch_kernels, probabilities
+from mlxq.device.gradients import with_gradients
+from mlxq.device.kernels import cpu_kernels, probabilities
 from mlxq.errors import SourceError
 from mlxq.measure.sensitivity import HEAD, LOOKUPS, Recorder
 from mlxq.measure.statistics import muted
@@ -94,7 +95,7 @@ class _Backward:
         if self._is_done(HEAD):
             return
         sites = [product_site(*item) for item in self._outside()]
-        with batch_kernels():
+        with cpu_kernels():
             for number, states in enumerate(outputs):
                 g = _at_the_head(self.recorder, ends, states, sites, number)
                 store.save_named(self._file("gradients", len(self.schedule.blocks), number), {"0": g})
@@ -113,7 +114,7 @@ class _Backward:
         path, weights = self.schedule.blocks[index], self.weights
         if not self._is_done(path):
             inner = [p for p in [*weights.modules, *self.schedule.banks] if p.startswith(f"{path}.")]
-            with batch_kernels():
+            with cpu_kernels():
                 weights.load(path)
                 for number, call in enumerate(calls):
                     self._through(index, number, call, [Site(p, weights.named[p]) for p in inner])
@@ -178,7 +179,8 @@ def measure_sensitivities(
         return
     folder.mkdir(exist_ok=True)
     try:
-        _measure(schedule, windows, resources, folder, covariances, progress)
+        with with_gradients():
+            _measure(schedule, windows, resources, folder, covariances, progress)
     except (ValueError, RuntimeError) as error:
         if not any(word in str(error).lower() for word in ("vjp", "gradient")):
             raise

@@ -12,6 +12,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from mlxq.checkpoint.architecture import blocks_of
+from mlxq.checkpoint.opening import LazyModel
 from mlxq.device.inference import make_runnable
 from mlxq.errors import MlxqError
 from mlxq.measure.chunks import Chunk, Chunks
@@ -25,9 +26,6 @@ from mlxq.walk.schedule import schedule
 from mlxq.walk.subject import Batch
 from mlxq.walk.weights import Weights
 from mlxq.wording import argument, size_text
-
-Load = Callable[[], nn.Module]
-"""Gives a new lazy model each time, since a pass uses its model up."""
 
 Step = Callable[[float], None]
 """Called with the share of the work that is done."""
@@ -117,17 +115,21 @@ class Reader:
             tokens = mx.array([[*some, *[0] * (length - len(some))] for some in sequences[first:end]])
             parts = -(-length // self._batch_tokens(length))
             if parts > 1 and not self._in_chunks:
-                notice("This model's layers share a cache, so it reads a window whole, in more memory.")
+                notice("This model cannot read a window in parts, so it takes more memory.")
                 parts = 1
             for start, stop in pairwise(length * part // parts for part in range(parts + 1)):
                 yield Chunk(tokens[:, start:stop], first, start, stop == length)
             first = end
 
     def read(
-        self, load: Load, sequences: Sequence[Sequence[int]], step: Step, kept: Sequence[int] | None = None
+        self,
+        lazy: LazyModel,
+        sequences: Sequence[Sequence[int]],
+        step: Step,
+        kept: Sequence[int] | None = None,
     ) -> Outputs:
         """The outputs at every token, with the routes; or only at the last `kept` tokens of each sequence."""
-        model = make_runnable(load())
+        model = make_runnable(lazy.load())
         ends, chunks = Ends(model), Chunks(model)
         batches = list(self._chunks(sequences, padded=kept is not None))
         routes: dict[str, list[np.ndarray]] = defaultdict(list)
@@ -137,7 +139,7 @@ class Reader:
             reached.append(mx.array(call.x))  # the walk empties in place what it keeps on disk
             return call.run()
 
-        traced = schedule(language_model("This model", lambda: model))
+        traced = schedule(language_model("This model", lambda: model, read=lazy.read))
         in_chunks = replace(traced, subject=replace(traced.subject, forward=lambda _, c: chunks.forward(c)))
         walk = Walk(in_chunks, list(map(Batch, batches)), Resources(self.budget))
         if kept is None:

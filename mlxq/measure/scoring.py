@@ -9,9 +9,11 @@ from typing import TypedDict
 import mlx.core as mx
 import numpy as np
 
-from mlxq.device.kernels import batch_kernels, probabilities
+from mlxq.checkpoint.opening import LazyModel
+from mlxq.device.kernels import cpu_kernels, probabilities
 from mlxq.errors import MlxqError
-from mlxq.measure.outputs import Load, Outputs, Reader, Step
+from mlxq.measure.divergence import kl_divergence
+from mlxq.measure.outputs import Outputs, Reader, Step
 from mlxq.progress import Progress
 
 _FIRST_SPAN = 512
@@ -52,12 +54,12 @@ class _Tally:
 
     def add(self, source: Outputs, other: Outputs, following: mx.array) -> None:
         start = 0
-        with batch_kernels():
+        with cpu_kernels():
             for ours, theirs in zip(source.logits(), other.logits(), strict=True):
                 (p, log_p), (_, log_q) = probabilities(ours), probabilities(theirs)
                 chosen = mx.arange(len(p)), following[start : start + len(p)]
                 same = ours.argmax(-1) == theirs.argmax(-1)
-                kl = (p * (log_p - log_q)).sum(-1)
+                kl = kl_divergence(p, log_p, log_q)
                 self.tokens.append(np.array(mx.stack([kl, same, log_p[chosen], log_q[chosen]])))
                 start += len(p)
         for path, routes in source.routes.items():
@@ -91,7 +93,7 @@ def _by_position(windows: Sequence[np.ndarray]) -> list[Span]:
 def _figures(name: str, tally: _Tally, lengths: Sequence[int], by_position: bool) -> Figures:
     kl, same, *likelihoods = np.concatenate(tally.tokens, axis=1).astype(float)
     if not np.isfinite(kl).all():
-        culprit = name if np.isfinite(likelihoods[0]).all() else "The source"
+        culprit = name if not np.isnan(likelihoods[0]).any() else "The source"
         raise MlxqError(f"{culprit} gives logits that are not finite, so it has no KL. Check its weights.")
     ends = np.cumsum(lengths)
     windows = np.split(kl, ends[:-1])
@@ -118,8 +120,8 @@ def _part(step: Step, number: int, parts: int) -> Step:
 
 def divergences(
     reader: Reader,
-    source: Load,
-    models: Mapping[str, Load],
+    source: LazyModel,
+    models: Mapping[str, LazyModel],
     windows: Sequence[Sequence[int]],
     by_position: bool,
     progress: Progress,
@@ -130,24 +132,24 @@ def divergences(
     groups = reader.groups(windows)
     passes, done = len(groups) * (len(models) + 1), 0
 
-    def read(load: Load, some: Sequence[Sequence[int]]) -> Outputs:
+    def read(lazy: LazyModel, some: Sequence[Sequence[int]]) -> Outputs:
         nonlocal done
-        outputs = reader.read(load, some, lambda share: progress("Scoring", done + share, passes))
+        outputs = reader.read(lazy, some, lambda share: progress("Scoring", done + share, passes))
         done += 1
         return outputs
 
     for some in (windows[group] for group in groups):
         following = mx.array(np.concatenate([np.roll(window, -1) for window in some]))
         reference = read(source, some)
-        for name, load in models.items():
+        for name, lazy in models.items():
             with reader.budget.enforced():
-                tallies[name].add(reference, read(load, some), following)
+                tallies[name].add(reference, read(lazy, some), following)
         del reference
     return {name: _figures(name, t, list(map(len, windows)), by_position) for name, t in tallies.items()}
 
 
 def log_likelihoods(
-    reader: Reader, load: Load, pairs: Sequence[tuple[list[int], list[int]]], step: Step
+    reader: Reader, lazy: LazyModel, pairs: Sequence[tuple[list[int], list[int]]], step: Step
 ) -> list[tuple[float, bool]]:
     """For each context and continuation: the latter's log-probability, and whether it is the greedy one."""
     # The one-token answers to a question share their input, which is read once.
@@ -168,9 +170,9 @@ def log_likelihoods(
                 for offset, token in enumerate(pairs[i][1])
             ]
         ).T
-        outputs = reader.read(load, some, _part(step, number, len(groups)), kept)
+        outputs = reader.read(lazy, some, _part(step, number, len(groups)), kept)
         start = 0
-        with reader.budget.enforced(), batch_kernels():
+        with reader.budget.enforced(), cpu_kernels():
             for logits in outputs.logits():
                 here = (start <= rows) & (rows < start + len(logits))
                 at = mx.array(rows[here] - start), mx.array(tokens[here])

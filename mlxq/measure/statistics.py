@@ -1,16 +1,23 @@
 """What the solver needs to know of a module's inputs, summed batch by batch."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import mlx.core as mx
+import numpy as np
 
-from mlxq.solvers.hessian import DAMPING
+from mlxq.device import stand_ins
+from mlxq.device.kernels import addmm, evaluate_each
+from mlxq.solvers.hessian import DAMPING, factor
 from mlxq.solvers.plain import nonzero
 from mlxq.walk.resources import Resources
 from mlxq.walk.subject import Rows, Stop
+
+Result = TypeVar("Result")
 
 LOUDEST = 4.0
 """No row counts for more than this many times the median row's squared norm."""
@@ -21,7 +28,10 @@ TIED_DAMPING = 0.1
 PRIOR_TOKENS = 3072
 """Every expert starts from this many tokens' worth of what is known without its own."""
 
-_STRIPS, _NARROWEST_STRIP = 4, 256
+_PRIOR_ROWS_PER_COLUMN = 0.25
+_DIAGONAL_PRIOR_ROWS = 32
+
+_STRIPS, _NARROWEST_STRIP = 4, 128
 _POOLED_ROWS = 8192
 
 
@@ -35,11 +45,15 @@ class Inputs:
     drift: mx.array | None
     """Xᵀ(X₀ − X) [E, K, K], or that times Wᵀ [E, K, N]."""
     damping: float
+    repair: mx.array | None = None
+    """In place of `drift`, for experts that share an input: H⁻¹Xᵀ(X₀ − X) [K, K], over all its tokens."""
 
 
 def squared_norms(x: mx.array) -> mx.array:
-    """[..., 1]. On a CPU a product is much faster than a sum."""
-    return (x[..., None, :] @ x[..., None])[..., 0]
+    """Of the rows of x [..., K]: [..., 1]."""
+    if stand_ins():
+        return mx.array(np.vecdot(rows := np.asarray(x), rows)[..., None])
+    return mx.square(x).sum(-1, keepdims=True)
 
 
 def muted(x: mx.array, loudest: float = LOUDEST) -> mx.array:
@@ -49,7 +63,7 @@ def muted(x: mx.array, loudest: float = LOUDEST) -> mx.array:
 
 
 def _added(total: mx.array | None, a: mx.array, b: mx.array) -> mx.array:
-    return a.T @ b if total is None else mx.addmm(total, a.T, b)
+    return a.T @ b if total is None else addmm(total, a.T, b)
 
 
 class _Sums:
@@ -88,16 +102,51 @@ class _Sums:
         return mx.concatenate([band(start) for start in strips])
 
 
-def _pooled(x: mx.array) -> mx.array:
+def shrunk(h: mx.array, rows: mx.array | float) -> tuple[mx.array, mx.array]:
+    """A Hessian [K, K] of so many `rows`, with no more structure than such a sample can show.
+
+    Chance alone gives two columns a squared correlation of 1 / rows, so correlations shrink by the share of
+    theirs that it explains, as in Ledoit and Wolf. Also returns the share that they keep.
+    """
+    width, diagonal, rows = len(h), mx.diagonal(h), mx.maximum(rows, 1)
+    scale, live = mx.rsqrt(nonzero(diagonal)), (diagonal > 0).sum()
+    correlations = squared_norms(h * scale * scale[:, None]).sum() - live
+    chance = mx.minimum(1, live * (live - 1) / rows / mx.maximum(correlations, 1e-6))
+    # A few strong correlations hide the rest from that test, and a sample of few rows misses most directions.
+    kept = (1 - chance) * rows / (rows + _PRIOR_ROWS_PER_COLUMN * width)
+    own = rows / (rows + _DIAGONAL_PRIOR_ROWS)
+    diagonal, kept = own * diagonal + (1 - own) * diagonal.mean(), own * kept
+    columns, h = mx.arange(width), h * kept
+    h[columns, columns] = diagonal
+    return h, kept
+
+
+@dataclass(frozen=True)
+class _Pooled:
+    """Of all tokens that reach a bank, whichever experts they go to."""
+
+    h: mx.array
     """The mean of xxᵀ."""
-    sums, parts = _Sums(x.shape[1]), -(-len(x) // _POOLED_ROWS)
+    repair: mx.array | None
+
+
+def _pooled(rows: Rows) -> _Pooled:
+    sums, parts = _Sums(rows.x.shape[1]), -(-len(rows.x) // _POOLED_ROWS)
     for start in range(parts):
-        sums.add(Rows(0, x[start::parts], None, None, slice(0)), False)
-        mx.eval(sums.strips)
-    return sums.h() / len(x)
+        source = None if rows.source is None else rows.source[start::parts]
+        sums.add(Rows(0, rows.x[start::parts], source, None, slice(0)), True)
+        mx.eval(sums.strips, sums.drift)
+    h, kept = shrunk(sums.h(), len(rows.x))
+    repair = (
+        None
+        if sums.drift is None
+        else factor(h[None], math.gcd(len(h), 64)).solve(kept * sums.drift[None])[0]
+    )
+    mx.eval(h := h / len(rows.x), repair)
+    return _Pooled(h, repair)
 
 
-def _measure(stop: Stop, experts: Sequence[int], pooled: mx.array | None, resources: Resources) -> Inputs:
+def _measure(stop: Stop, experts: Sequence[int], pooled: _Pooled | None, resources: Resources) -> Inputs:
     _, outputs, width = stop.shape
     narrow = stop.counts is None and len(stop.weights) == 1 and 2 * outputs < width
     sums: dict[int, _Sums] = defaultdict(
@@ -105,28 +154,36 @@ def _measure(stop: Stop, experts: Sequence[int], pooled: mx.array | None, resour
     )
     for piece in stop.rows(experts, False):
         for rows in piece:
-            sums[rows.expert].add(rows, not stop.tied)
+            sums[rows.expert].add(rows, not (stop.tied or pooled))
         mx.eval([(sums[rows.expert].strips, sums[rows.expert].drift) for rows in piece])
     h, drifts = mx.stack([sums[e].h() for e in experts]), [sums[e].drift for e in experts]
     drift = None
     if any(found is not None for found in drifts):
         drift = mx.stack([mx.zeros((width, width)) if found is None else found for found in drifts])
     if stop.counts is None:
-        h, drift = resources.ranks.sum(h), None if drift is None else resources.ranks.sum(drift)
+        h, kept = shrunk(resources.ranks.sum(h[0]), resources.ranks.sum(mx.array(sums[0].count, mx.float32)))
+        h, drift = h[None], None if drift is None else kept * resources.ranks.sum(drift)
     elif pooled is not None:
-        h = h + PRIOR_TOKENS * pooled
+        h = h + PRIOR_TOKENS * pooled.h
     else:
         counts = mx.stack([mx.array(sums[e].count) for e in experts])
         energy = mx.diagonal(h, 0, 1, 2) / mx.maximum(counts, 1)[:, None]
         h = h + PRIOR_TOKENS / 2 * (energy + energy.mean(-1, keepdims=True))[:, None] * mx.eye(width)
-    return Inputs(experts, h, drift, TIED_DAMPING if stop.tied else DAMPING)
+    return Inputs(experts, h, drift, TIED_DAMPING if stop.tied else DAMPING, pooled and pooled.repair)
 
 
-def inputs_of(stop: Stop, experts: Sequence[int], resources: Resources) -> Iterator[Inputs]:
-    """The statistics of `experts`, as many at a time as the solver has room for."""
+def map_inputs(
+    use: Callable[[Inputs], Result], stop: Stop, experts: Sequence[int], resources: Resources
+) -> list[Result]:
+    """`use` of the statistics of `experts`, as many at a time as the solver has room for."""
     pooled = None if stop.unrouted is None else _pooled(stop.unrouted)
-    for chunk in resources.budget.chunks(experts, *stop.shape[1:]):
+    mx.eval(stop.weights)
+
+    def of_chunk(chunk: Sequence[int]) -> Result:
         inputs = _measure(stop, chunk, pooled, resources)
         mx.eval(inputs.h, inputs.drift)
-        yield inputs
-        del inputs
+        return use(inputs)
+
+    return evaluate_each(
+        of_chunk, resources.budget.chunks(experts, *stop.shape[1:]), resources.budget.solvers(*stop.shape[1:])
+    )

@@ -12,7 +12,7 @@ import numpy as np
 
 from mlxq.grid import AFFINE_GROUPS, Grid
 from mlxq.measure.sensitivity import HEAD, LOOKUPS, Sensitivity, load_sensitivities
-from mlxq.measure.statistics import Inputs, inputs_of, squared_norms
+from mlxq.measure.statistics import Inputs, map_inputs, squared_norms
 from mlxq.progress import Progress
 from mlxq.solvers.calibrated import MOST_BITS, trial_errors
 from mlxq.solvers.exact import fit_exact
@@ -89,8 +89,11 @@ def _try(
     importance = np.sum([g.sum(-1) / (g.sum() + 1e-30) for g in outputs.values()], 0)
     shares = np.bincount(*_draw(importance, _EXPERTS))
     energies = mx.stack([seen[path].tokens for path in paths])
-    harms = mx.zeros((len(paths), len(candidates(stop.shape[2]))))
-    for inputs in inputs_of(stop, np.flatnonzero(shares).tolist(), resources):
+    mx.eval(energies, [lookups[path].slope for path in paths if path in lookups])
+    if stop.counts is not None:
+        stop.rows((), True)  # routes the held-out batches, before any thread needs them
+
+    def harms_of(inputs: Inputs) -> mx.array:
         samples = [
             [_sample(stop.weights[p][e], outputs[p][e] * shares[e], count) for p in paths]
             for e in inputs.experts
@@ -111,9 +114,12 @@ def _try(
                 spread[e] += (squares @ share[..., None]).reshape(spread.shape[1:])
                 total[e] += share.sum(-1)
             mx.eval(spread, total)
-        harms += (spread * (factors / (total[..., None] + 1e-30))[:, :, None]).sum((0, 3)) / 2
+        harms = (spread * (factors / (total[..., None] + 1e-30))[:, :, None]).sum((0, 3)) / 2
         if paths[0] in lookups:
             harms += lookups[paths[0]].slope / 2 * mx.square(errors).mean((0, 3, 4))
+        return harms
+
+    harms = mx.stack(map_inputs(harms_of, stop, np.flatnonzero(shares).tolist(), resources)).sum(0)
     return dict(zip(paths, harms, strict=True))
 
 

@@ -10,7 +10,8 @@ import mlx.core as mx
 
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
-from mlxq.measure.statistics import Inputs, inputs_of
+from mlxq.measure.statistics import Inputs, map_inputs
+from mlxq.methods.data_free import Solved, require_finite
 from mlxq.packing import Packed, take_packed
 from mlxq.progress import Progress
 from mlxq.solvers.calibrated import output_gain, restore_gain, solve
@@ -29,21 +30,11 @@ Metrics = Mapping[str, mx.array]
 """By module path: what an error in its outputs costs, [N, N]."""
 
 
-@dataclass(frozen=True)
-class Rounded:
-    packed: Packed
-    error: float
-    """Of the weights, relative to their size."""
-    output_error: float
-    """As a share of plain rounding's."""
-    gain: float
-
-
 @dataclass
 class Step:
     """The modules of one stage of the walk."""
 
-    rounded: dict[str, Rounded] = field(default_factory=dict)
+    rounded: dict[str, Solved] = field(default_factory=dict)
     experts: int = 0
     starved: int = 0
     """Those of `experts` that saw fewer than `FEW_TOKENS`."""
@@ -77,7 +68,7 @@ def solve_team(
             mx.concatenate([weights[p] for p in paths], 1),
             _joint(list(map(metrics.get, paths))),
         )
-        solution = solve(stacked, inputs.h, inputs.drift, grid, metric, inputs.damping, piece)
+        solution = solve(stacked, inputs.h, inputs.drift, grid, metric, inputs.damping, piece, inputs.repair)
         for path, end in zip(paths, accumulate(weights[path].shape[1] for path in paths), strict=True):
             own = solution.take(slice(end - weights[path].shape[1], end))
             packed, unrestored = restore_gain(own.packed, output_gain(weights[path], own.packed, inputs.h))
@@ -90,21 +81,32 @@ def solve_team(
 
 def _solve(stop: Stop, grids: Mapping[str, Grid], metrics: Metrics, resources: Resources, step: Step) -> None:
     """Each rank solves its share of a bank's experts, and the whole of a dense module."""
-    ranks, parts = Ranks() if stop.counts is None else resources.ranks, defaultdict(list)
-    for inputs in inputs_of(stop, ranks.share(range(stop.shape[0])), resources):
+    ranks = Ranks() if stop.counts is None else resources.ranks
+    mx.eval(dict(metrics))
+
+    def solve_chunk(inputs: Inputs) -> dict[str, mx.array]:
         chunk = slice(inputs.experts[0], inputs.experts[-1] + 1)
         weights = {path: weight[chunk] for path, weight in stop.weights.items()}
-        for name, array in solve_team(weights, inputs, grids, metrics, resources.budget.piece).items():
-            parts[name].append(array)
-        del inputs
-    found = ranks.gather({name: mx.concatenate(arrays) for name, arrays in parts.items()})
+        return solve_team(weights, inputs, grids, metrics, resources.budget.piece)
+
+    parts = map_inputs(solve_chunk, stop, ranks.share(range(stop.shape[0])), resources)
+    found = ranks.gather(
+        {name: mx.concatenate([part[name] for part in parts]) for name in next(iter(parts), ())}
+    )
+    mx.eval(found)
     for path, weight in stop.weights.items():
         packed = take_packed(found, path, grids[path])
         if stop.counts is None:
             packed, weight = packed.map(lambda array: array[0]), weight[0]
         loss, plain, gain, unrestored = found[f"{path}.figures"].mean(0).tolist()
-        step.rounded[path] = Rounded(
-            packed, relative_error(weight, packed), loss / plain if plain else 1.0, gain
+        require_finite(path, packed)
+        alike = (other for other in stop.weights if grids[other] == grids[path])
+        step.rounded[path] = Solved(
+            packed,
+            "tuned" if all(other in metrics for other in alike) else "calibrated",
+            relative_error(weight, packed),
+            output_error=loss / plain if plain else 1.0,
+            gain=gain,
         )
         if unrestored:
             step.fallbacks.add(f"The gain of {path} was not restored, since its scales would overflow.")

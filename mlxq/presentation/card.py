@@ -4,21 +4,18 @@ import re
 from pathlib import Path
 from typing import Any
 
-import yaml
 from huggingface_hub import CardData, ModelCard, ModelCardData
-from huggingface_hub.repocard import REGEX_YAML_BLOCK, RepoCard
 
 from mlxq.checkpoint.report import RECIPE, Report, read_report
 from mlxq.checkpoint.tensors import read_json
+from mlxq.checkpoint.terms import CARD, LICENCE_KEYS, inherited_metadata, is_inherited, read_card
 from mlxq.checkpoint.workspace import write_atomically
 from mlxq.errors import MlxqError
 from mlxq.presentation.bitmap import bit_map_png
 from mlxq.presentation.sections import IMAGE, card_body
 from mlxq.progress import notice
-from mlxq.textfile import read_text
 from mlxq.wording import command
 
-CARD = "README.md"
 EVALUATION = "mlxq-eval.json"
 FAMILY = "mlxq-ladder.json"
 
@@ -26,39 +23,7 @@ _BEGIN = "<!-- mlxq:begin (mlxq rewrites this part; add your own text before it 
 _END = "<!-- mlxq:end -->"
 # From the last opening mark before the closing one, so that a stray mark never takes a user's text with it.
 _OURS = re.compile(r"^<!-- mlxq:begin(?:(?!^<!-- mlxq:begin).)*?^<!-- mlxq:end -->", re.MULTILINE | re.DOTALL)
-_INHERITED = ("license", "license_name", "license_link", "language")
-_LIMIT_BYTES = 16 << 20
-
-
-def _read_card(file: Path) -> tuple[dict[str, Any], str]:
-    """The metadata and the text."""
-    content = read_text(file, _LIMIT_BYTES) if file.exists() and file.stat().st_size else ""
-    if not REGEX_YAML_BLOCK.search(content):
-        return {}, content
-    try:
-        card = RepoCard(content)  # unlike ModelCard, it keeps every field as it was written
-    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
-        reason = " ".join(str(error).split())[:160]
-        raise MlxqError(
-            f"The metadata at the top of {file.name} is not valid YAML ({reason}). Fix it."
-        ) from error
-    return card.data.to_dict(), card.text
-
-
-def _inherited(source_folder: Path) -> dict[str, Any]:
-    try:
-        metadata, _ = _read_card(source_folder / CARD)
-    except MlxqError:
-        notice(f"The source's {CARD} cannot be read. Add its licence to the new card before you publish.")
-        return {}
-    fields = {}
-    for key in _INHERITED:
-        listed = isinstance(value := metadata.get(key), list)
-        # YAML reads Norwegian's code as false.
-        items = ["no" if item is False else item for item in (value if isinstance(value, list) else [value])]
-        if items and all(isinstance(item, str) for item in items):
-            fields[key] = items if listed else items[0]
-    return fields
+_OF_THE_SOURCE = ("base_model", "base_model_relation", "pipeline_tag", "library_name")
 
 
 def _metadata(report: Report, source_folder: Path | None) -> dict[str, Any]:
@@ -69,8 +34,7 @@ def _metadata(report: Report, source_folder: Path | None) -> dict[str, Any]:
         tags=[form or "mlx", "mlxq"],
         base_model=base,
         base_model_relation="quantized" if base else None,
-        **(_inherited(source_folder) if source_folder else {}),
-    ).to_dict()
+    ).to_dict() | (inherited_metadata(source_folder) if source_folder else {})
 
 
 def _body(folder: Path, report: Report, repo: str | None) -> str:
@@ -89,13 +53,24 @@ def _body(folder: Path, report: Report, repo: str | None) -> str:
 
 
 def card_text(
-    folder: Path, source_folder: Path | None = None, *, repo: str | None = None, published: Path | None = None
+    folder: Path,
+    source_folder: Path | None = None,
+    *,
+    renew: bool = False,
+    repo: str | None = None,
+    published: Path | None = None,
 ) -> str:
-    """The folder's card, refreshed. `published` is the card that `repo` has now, edits included."""
+    """The folder's card, refreshed. `published` is the card that `repo` has now, edits included.
+
+    With `renew`, the card was written for another source, whose licence, gate and name it must not keep.
+    """
     report = read_report(folder)
-    metadata, text = _read_card(folder / CARD)
-    if published and _OURS.search((theirs := _read_card(published))[1]):
-        metadata |= {key: value for key, value in theirs[0].items() if key not in metadata}
+    metadata, text = read_card(folder / CARD)
+    if renew:
+        metadata = {k: v for k, v in metadata.items() if not (is_inherited(k) or k in _OF_THE_SOURCE)}
+    if published and _OURS.search((theirs := read_card(published))[1]):
+        stale = LICENCE_KEYS if "license" in metadata else ()
+        metadata |= {key: value for key, value in theirs[0].items() if key not in (*metadata, *stale)}
         added_here, added_there = (_OURS.sub("", part).strip() for part in (text, theirs[1]))
         if not added_here:
             text = theirs[1]
@@ -122,16 +97,16 @@ def card_image(folder: Path) -> bytes:
 def check_card(folder: Path) -> None:
     """Stop if the folder's report or the metadata of its card would keep the card from being refreshed."""
     read_report(folder)
-    _read_card(folder / CARD)
+    read_card(folder / CARD)
 
 
 def base_models(folder: Path) -> list[str]:
     """The repos that the folder's card names as its origin."""
-    named = _read_card(folder / CARD)[0].get("base_model")
+    named = read_card(folder / CARD)[0].get("base_model")
     return [name for name in (named if isinstance(named, list) else [named]) if isinstance(name, str)]
 
 
-def write_card(folder: Path, source_folder: Path | None = None) -> None:
+def write_card(folder: Path, source_folder: Path | None = None, *, renew: bool = False) -> None:
     """Write or refresh the card and its image. Licence and language come from `source_folder`'s card."""
-    write_atomically(folder / CARD, card_text(folder, source_folder).encode())
+    write_atomically(folder / CARD, card_text(folder, source_folder, renew=renew).encode())
     write_atomically(folder / IMAGE, card_image(folder))

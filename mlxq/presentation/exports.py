@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mlxq.checkpoint.report import Report
-from mlxq.presentation.markdown import code, shell, text
+from mlxq.presentation.markdown import code, python, shell, text
 
 _NAMES = {"gptq": "GPTQ", "auto-round": "AutoRound"}
 _PACKAGES = {"gptq": "transformers optimum gptqmodel", "auto-round": "transformers auto-round"}
@@ -17,8 +17,9 @@ def format_name(report: Report) -> str:
 
 
 def _python(packages: str, module: str, loader: str, call: str) -> str:
-    lines = f"# pip install {packages}", f"from {module} import {loader}", "", f"model = {loader}.{call}"
-    return "\n".join(["```python", *lines, "```"])
+    return python(
+        f"# pip install {packages}", f"from {module} import {loader}", "", f"model = {loader}.{call}"
+    )
 
 
 def export_usage(report: Report, repo: str | None, flags: str) -> Iterator[str]:
@@ -53,6 +54,6 @@ def export_runtimes(report: Report, config: Mapping[str, Any]) -> list[tuple[str
     ]
     return [
         *rows,
-        ("mlxq", "Yes, with its weights expanded in memory", "mlxq reads back each code that it exports"),
+        ("mlxq", "Yes", "mlxq reads back each code that it exports"),
         ("mlx-lm, LM Studio, Ollama", "No: convert it with `mlxq quantize` first", "not run"),
     ]

@@ -1,11 +1,11 @@
 """The table and the plot of a ladder's models, in the card of each."""
 
 import json
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
+from mlxq.checkpoint.scratch import scratch_folder
 from mlxq.checkpoint.workspace import write_atomically
 from mlxq.presentation.card import FAMILY, write_card
 from mlxq.presentation.plot import plot_evaluations
@@ -37,7 +37,7 @@ def write_family(folders: Sequence[Path], rungs: Sequence[Rung]) -> None:
     stored = [
         {**r, "result": figures(r["result"]), "plain": r["plain"] and figures(r["plain"])} for r in rungs
     ]
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         named = [{**rung["result"], "folder": rung["folder"], "kl_by_position": None} for rung in rungs]
         plot_evaluations(named, file := Path(scratch, FAMILY_PLOT), [p for r in rungs if (p := r["plain"])])
         picture = file.read_bytes()

@@ -24,5 +24,9 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
 
 
+def python(*lines: str) -> str:
+    return "\n".join(["```python", *lines, "```"])
+
+
 def shell(*commands: str) -> str:
     return "\n".join(["```sh", *commands, "```"])

@@ -9,6 +9,8 @@ from mlxq.wording import size_text
 
 FAMILY_PLOT = "mlxq-ladder.png"
 
+_PLAIN = " Plain rounding is `mx.quantize` at the same size."
+
 Json = Mapping[str, Any]
 
 
@@ -46,10 +48,25 @@ def _scored_on(result: Json) -> str:
     return f"{result['tokens']:,} tokens of {words}"
 
 
+def quick_quality_section(result: Json | None) -> Iterator[str]:
+    """`result` is the check with which `quantize` ends."""
+    if not result:
+        return
+    plain = result["kl"] if result["plain_kl"] is None else result["plain_kl"]
+    yield "## Quality"
+    yield (
+        f"Against the source, on {_scored_on({'text': 'bundled', **result})}. KL is in nats."
+        + (" This model is itself plainly rounded." if result["plain_kl"] is None else _PLAIN)
+    )
+    row = [f"{result['kl']:g}", f"{plain:g}", f"{result['top1']:.0%}"]
+    yield table(["KL", "KL of plain rounding", "Same top token"], [row])
+
+
 def quality_section(result: Json) -> Iterator[str]:
     """`result` is what `eval --save` stored."""
     figures = {
         "KL": _with_error(result["kl"], result["kl_stderr"]),
+        **({"KL of plain rounding": f"{result['plain_kl']:.4f}"} if "plain_kl" in result else {}),
         "KL, 99th percentile": f"{result['kl_p99']:.3f}",
         "Same top token": f"{result['top1']:.1%}",
         "Perplexity": f"{result['perplexity']:.2f}",
@@ -61,7 +78,7 @@ def quality_section(result: Json) -> Iterator[str]:
     yield "## Quality"
     yield (
         f"Against the source, by `mlxq eval` on {_scored_on(result)}{windows}. "
-        "KL is in nats, and ± is one standard error."
+        "KL is in nats, and ± is one standard error." + _PLAIN * ("plain_kl" in result)
     )
     yield table(list(figures), [list(figures.values())])
     if (long := result.get("longest") or result).get("kl_by_position"):

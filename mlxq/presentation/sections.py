@@ -1,8 +1,9 @@
 """The part of the model card that mlxq writes, from a folder's report."""
 
+import json
 import math
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
@@ -11,9 +12,9 @@ from mlxq.checkpoint.architecture import needs_vlm
 from mlxq.checkpoint.report import RECIPE, REPORT, DistillationReport, Report
 from mlxq.grid import Grid
 from mlxq.presentation.exports import export_runtimes, export_usage, format_name
-from mlxq.presentation.markdown import code, shell, table, text
+from mlxq.presentation.markdown import code, python, shell, table, text
 from mlxq.presentation.parts import parts_section, vlm_usage
-from mlxq.presentation.quality import family_section, quality_section
+from mlxq.presentation.quality import family_section, quality_section, quick_quality_section
 from mlxq.presentation.runtimes import runtime_rows
 from mlxq.recipe.fold import fold_paths, join_siblings, name_paths
 
@@ -58,12 +59,24 @@ def _overview(report: Report, recipe: Json) -> Iterator[str]:
     if source["revision"]:
         origin += f" at {code(source['revision'][:12])}"
     method = _METHODS.get(report["method"]) or code(report["method"])
+    solvers = Counter(module["solver"] for module in report["modules"].values())
+    if solvers and solvers.keys() <= {"exact", "carried"}:
+        method = "repacked, with no rounding"
+    elif report["method"] == "tuned" and solvers["calibrated"]:
+        method += f" in {solvers['tuned']} of {solvers['tuned'] + solvers['calibrated']} modules"
     if calibration:
         method += f", on {calibration['tokens']:,} tokens of {_TEXTS.get(calibration['text'], 'text')}"
         method += f" and {calibration['images']:,} images" if calibration.get("images") else ""
     yield f"This is {origin}, quantized with mlxq into an ordinary {form} checkpoint."
     row = [_size(report["bytes"]), f"{report['bits_per_weight']:.3f}", f"{report['parameters']:,}", method]
     yield table(["Size", "Bits a weight", "Weights", "Method"], [row])
+    if (memory := report.get("memory")) and memory["mac"]:
+        yield (
+            f"It fits a Mac with **{memory['mac']} GB** or more: with {memory['context']:,} tokens of "
+            f"context it takes about {_size(memory['total'])}. That is computed from its shapes."
+        )
+    if len(licences := source.get("licenses", [])) > 1:
+        yield f"Its base is under {code(licences[0])} and its adapter under {code(licences[1])}. Both apply."
     if distillation := report.get("distillation"):
         yield _distillation(distillation)
     if description := recipe.get("$description"):
@@ -83,10 +96,21 @@ def _usage(report: Report, config: Json, repo: str | None, flags: str) -> Iterat
         yield shell(
             "pip install mlx-lm", f'mlx_lm.generate --model {model}{flags} --prompt "Why is the sky blue?"'
         )
-    yield (
-        "mlxq runs it too, and is much faster on a Linux CPU: "
-        f"{code(f'mlxq generate {model}{flags}')}, `mlxq chat` or `mlxq serve`."
-    )
+        trust = ", trust_remote_code=True" * bool(flags)
+        yield python(
+            "from mlx_lm import generate, load",
+            "",
+            f"model, tokenizer = load({json.dumps(repo or '.')}{trust})",
+            'prompt = "Why is the sky blue?"',
+            "if tokenizer.has_chat_template:",
+            '    messages = [{"role": "user", "content": prompt}]',
+            "    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)",
+            "print(generate(model, tokenizer, prompt))",
+        )
+    for fault in report.get("stock_faults", ()):
+        yield f"**Stock mlx-lm {text(fault)}.** That changes the logits. mlxq does not do it."
+    commands = (code(f"mlxq {command} {model}{flags}") for command in ("generate", "chat", "serve"))
+    yield f"mlxq runs it too, and is much faster on a Linux CPU: {', '.join(commands)}."
 
 
 def _recipe(report: Report) -> Iterator[str]:
@@ -134,7 +158,7 @@ def _rebuilding(report: Report, repo: str | None, flags: str) -> Iterator[str]:
     if images:
         notes.append("`IMAGES` is a folder of the calibration images, which are not included.")
     notes.append(f"It was made with {versions}; other versions or hardware may round differently.")
-    yield " ".join([*notes, f"`mlxq verify` checks a copy against the checksums in `{REPORT}`."])
+    yield " ".join([*notes, f"In a copy, `mlxq verify .` checks the files against `{REPORT}`."])
 
 
 def card_body(
@@ -150,7 +174,7 @@ def card_body(
     parts = [
         *_overview(report, recipe),
         *usage,
-        *(quality_section(evaluation) if evaluation else ()),
+        *(quality_section(evaluation) if evaluation else quick_quality_section(report.get("quality"))),
         *(family_section(family) if family else ()),
         *_recipe(report),
         "## Runtimes",

@@ -1,6 +1,8 @@
 """A recipe and a model's shapes make a plan: the grid of every module, and the exact size."""
 
+import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +14,7 @@ from mlxq.recipe.match import Claim, match_rules
 from mlxq.recipe.names import HEAD
 from mlxq.recipe.pattern import is_exact
 from mlxq.recipe.rules import AS_IS, Recipe, Rule, Settings
-from mlxq.wording import argument, command
+from mlxq.wording import argument, command, size_text
 
 
 @dataclass(frozen=True)
@@ -109,8 +111,8 @@ def make_plan(recipe: Recipe | None, layout: Layout) -> Plan:
     """Give every module its grid. With no recipe, each keeps the one that it is stored on."""
     if recipe is None and not any(module.stored for module in layout.modules):
         raise MlxqError(
-            "No module has a grid to keep, so it needs a recipe. Give one, "
-            f"such as {argument('recipe', '4bit')}; "
+            f"Say how small the model should be: {argument('fit', '16GB')} for the best that runs on such a "
+            f"Mac, {argument('bits', 4)} for one width, or {argument('recipe', '2bit-moe')} for a recipe. "
             f"{command('recipes')} lists the bundled ones."
         )
     claims, notes = match_rules(recipe, layout) if recipe else ([[] for _ in layout.modules], [])
@@ -125,11 +127,68 @@ def make_plan(recipe: Recipe | None, layout: Layout) -> Plan:
             remarks[remark].append(module.path)
     paths = [module.path for module in layout.modules]
     notes += [f"{remark}: {name_paths(named, paths)}." for remark, named in remarks.items()]
+    notes += [*_overlap_notes(rows, claims), *_stack_notes(rows, claims), *_requantized_notes(rows)]
     for role in PART_ROLES:
         notes += _part_notes(role, recipe, layout, [row for row in rows if row.module.role == role])
     if not any(row.grid for row in rows):
         notes.append("This plan quantizes nothing.")
     return Plan(layout, tuple(rows), (*(recipe.notes if recipe else ()), *notes))
+
+
+def _overlap_notes(rows: list[Row], claims: list[list[Claim]]) -> Iterator[str]:
+    """Where two rules disagree and neither is a special case of the other, so that a count decides."""
+    reach: dict[str, set[str]] = defaultdict(set)
+    for row, rivals in zip(rows, claims, strict=True):
+        for claim in rivals if not row.module.is_part else ():
+            reach[claim.rule.key].add(row.module.path)
+    contested: dict[tuple[Rule, Rule], list[str]] = defaultdict(list)
+    for row, rivals in zip(rows, claims, strict=True):
+        rules = [claim.rule for claim in rivals if not claim.part and claim.rank[0] == 0]
+        if winner := next((rule for rule in rules if rule.key == row.rule), None):
+            for rule in rules:
+                if rule.settings != winner.settings and not reach[winner.key] <= reach[rule.key]:
+                    contested[winner, rule].append(row.module.path)
+    among = [row.module.path for row in rows]
+    for (winner, loser), paths in contested.items():
+        yield (
+            f"{winner.key!r} ({winner.settings}) and {loser.key!r} ({loser.settings}) overlap in "
+            f"{name_paths(paths, among)}. {winner.key!r} wins there, since it matches fewer modules."
+        )
+
+
+def _stack_notes(rows: list[Row], claims: list[list[Claim]]) -> Iterator[str]:
+    """What it costs that a rule for some experts sets all of their stack."""
+    growth = Counter[str]()
+    for row, rivals in zip(rows, claims, strict=True):
+        others = [claim for claim in rivals if not re.search(r"expert [^N]", claim.part)]
+        if row.rule and all(claim.rule.key != row.rule for claim in others) and len(others) < len(rivals):
+            growth[row.rule] += row.nbytes - _decide(row.module, others)[0].nbytes
+    for key, nbytes in growth.items():
+        if nbytes:
+            yield (
+                f"{key!r} names some experts, but sets all those of their stack. That takes "
+                f"{size_text(abs(nbytes))} ({abs(nbytes):,} bytes) {'more' if nbytes > 0 else 'less'} "
+                "than the plan without it."
+            )
+
+
+def _requantized_notes(rows: list[Row]) -> Iterator[str]:
+    """What it costs and saves to round weights that are quantized already."""
+    again = [
+        r for r in rows if r.grid and r.module.stored and not (r.lossless or r.grid.holds(r.module.stored))
+    ]
+    if coarser := [row for row in again if row.nbytes < row.module.nbytes(row.module.stored)]:
+        saved = sum(row.module.nbytes(row.module.stored) - row.nbytes for row in coarser)
+        # A group of normal weights spans about 4.7 deviations, and rounding errs by a step over √12.
+        widths = sorted({row.grid.bits for row in coarser if row.grid and row.grid.bits > 1})
+        costs = ", ".join(f"{4.7 / 12**0.5 / (2**bits - 1):.0%} at {bits} bits" for bits in widths)
+        stored = ", ".join(sorted({str(row.module.stored) for row in coarser}))
+        yield (
+            f"Already quantized ({stored}), and to be rounded again, so the errors add up: "
+            f"{name_paths([row.module.path for row in coarser], [row.module.path for row in rows])}. "
+            f"That saves {size_text(saved)}. Before calibration, it moves the weights by about "
+            f"{costs or 'their whole size'}."
+        )
 
 
 def _part_notes(role: str, recipe: Recipe | None, layout: Layout, rows: list[Row]) -> list[str]:

@@ -1,7 +1,6 @@
 """A fine-tune that `mlx_lm.lora` saved, applied to a loaded model."""
 
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,9 @@ import mlx.nn as nn
 from mlx_lm.tuner.utils import load_adapters
 
 from mlxq.checkpoint.architecture import summary
+from mlxq.checkpoint.scratch import scratch_folder
 from mlxq.checkpoint.tensors import read_json
+from mlxq.device import after_reads
 from mlxq.errors import MlxqError
 from mlxq.wording import argument
 
@@ -28,14 +29,16 @@ def apply_adapter(name: str, model: nn.Module, folder: Path) -> None:
     if not (folder / _WEIGHTS).is_file():
         raise MlxqError(f"There is no {folder / _WEIGHTS}. Copy the whole folder that mlx_lm.lora wrote.")
     # mlx-lm's own reading of the config fails on a byte order mark.
-    with tempfile.TemporaryDirectory() as clean:
+    with scratch_folder() as clean:
         Path(clean, _CONFIG).write_text(json.dumps(adapter_config(folder)))
         Path(clean, _WEIGHTS).symlink_to((folder / _WEIGHTS).resolve())
         try:
-            load_adapters(model, clean)
+            with after_reads():
+                load_adapters(model, str(clean))
         except Exception as error:
+            cause = summary(error).replace(str(clean), str(folder))
             raise MlxqError(
-                f"The adapter {folder} does not fit {name} ({summary(error).replace(clean, str(folder))}). "
+                f"The adapter {folder} does not fit {name} ({cause}). "
                 "Give the model that it was trained on, or a quantized copy of that."
             ) from error
     model.eval()  # the new layers would apply dropout

@@ -6,7 +6,7 @@ from typing import Any
 from mlx_lm.models.cache import can_trim_prompt_cache, trim_prompt_cache
 
 from mlxq.errors import MlxqError
-from mlxq.runtime.decoding import OnText, Reply, chat_tokens, check_text, decode
+from mlxq.runtime.decoding import OnText, Reply, chat_tokens, check_text, decode, limited
 from mlxq.runtime.drafting import cut_back
 from mlxq.runtime.loading import Loaded
 from mlxq.runtime.settings import Settings
@@ -45,7 +45,7 @@ class Conversation:
         check_text(text)
         question = {"role": "user", "content": text}
         prompt = chat_tokens(self._loaded, [*self.messages, question], self._template_options)
-        pieces: list[str] = []
+        settings, pieces = limited(self._loaded, len(prompt), self._settings), list[str]()
 
         def collect(piece: str) -> None:
             pieces.append(piece)
@@ -54,7 +54,7 @@ class Conversation:
 
         try:
             known = self._rewind(prompt)
-            reply = decode(self._loaded, prompt[known:], self._settings, collect, self._cache)
+            reply = decode(self._loaded, prompt[known:], settings, collect, self._cache)
         except KeyboardInterrupt:
             if pieces:
                 self.messages += [question, {"role": "assistant", "content": "".join(pieces)}]

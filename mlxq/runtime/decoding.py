@@ -12,7 +12,8 @@ from mlx_lm.generate import stream_generate
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 from mlxq.checkpoint.architecture import summary
-from mlxq.device.inference import generating
+from mlxq.checkpoint.opening import OpenedModel
+from mlxq.device.kernels import generating
 from mlxq.errors import MlxqError
 from mlxq.runtime.loading import Loaded
 from mlxq.runtime.settings import Settings
@@ -53,7 +54,7 @@ def check_text(text: str) -> None:
 
 
 def chat_tokens(
-    loaded: Loaded, messages: Sequence[Mapping[str, str]], options: Mapping[str, Any]
+    loaded: Loaded | OpenedModel, messages: Sequence[Mapping[str, str]], options: Mapping[str, Any]
 ) -> list[int]:
     """`messages` through the model's chat template, up to where its reply begins."""
     try:
@@ -67,6 +68,19 @@ def chat_tokens(
             f"or use {command('generate', ignore_chat_template=True)}."
         ) from error
     return loaded.tokenizer.encode(text, add_special_tokens=False)
+
+
+def limited(loaded: Loaded | OpenedModel, prompt: int, settings: Settings) -> Settings:
+    """The settings for a reply to `prompt` tokens that ends within the context. Refuses a longer prompt."""
+    if not (context := loaded.context) or settings["max_kv_size"]:  # a rotating cache forgets instead
+        return settings
+    if prompt >= context:
+        raise MlxqError(
+            f"The prompt has {prompt:,} tokens, and the context of {loaded.name} is {context:,}, "
+            "reply included. Shorten it."
+        )
+    wanted = settings["max_tokens"] if settings["max_tokens"] > 0 else context
+    return settings | {"max_tokens": min(wanted, context - prompt)}
 
 
 def seed(settings: Settings) -> None:

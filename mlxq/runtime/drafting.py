@@ -1,7 +1,9 @@
 """Speculative decoding: a small model drafts tokens, and the large one checks several at a time."""
 
+import math
 from typing import Any
 
+import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import KVCache, RotatingKVCache, can_trim_prompt_cache, make_prompt_cache
 
@@ -18,6 +20,21 @@ def check_tokenizers(name: str, tokenizer: Any, draft_name: str, draft_tokenizer
             f"{draft_name} cannot draft for {name}: their tokenizers differ. "
             f"Give a smaller model of the same family as {argument('draft_model')}."
         )
+
+
+def match_vocabulary(draft: nn.Module, model: nn.Module) -> None:
+    """Give `draft` logits as wide as `model`'s. Sizes of one family pad their vocabularies differently."""
+    own, wanted = (
+        m(mx.zeros((1, 1), mx.int32), cache=make_prompt_cache(m)).shape[-1] for m in (draft, model)
+    )
+
+    class Matched(type(draft)):  # type: ignore[misc]
+        def __call__(self, tokens: mx.array, *more: Any, **named: Any) -> mx.array:
+            logits = super().__call__(mx.minimum(tokens, own - 1), *more, **named)[..., :wanted]
+            return mx.pad(logits, [(0, 0), (0, 0), (0, max(0, wanted - own))], constant_values=-math.inf)
+
+    if own != wanted:
+        object.__setattr__(draft, "__class__", Matched)
 
 
 def make_rewindable(name: str, model: nn.Module) -> None:

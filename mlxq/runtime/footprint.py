@@ -4,25 +4,20 @@ import copy
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import ArraysCache, CacheList, make_prompt_cache
 
+from mlxq.checkpoint.facts import Config, attention_heads, experts_per_token, text_config
 from mlxq.layout import Layout
 from mlxq.runtime.settings import DEFAULTS
 
 _STEP = DEFAULTS["prefill_step_size"]
-_FUSED_HEADS = (64, 80, 128)
+_FUSED_HEADS = (64, 72, 80, 96, 128)
 """The head sizes for which Metal's attention over a prompt never holds the scores."""
-_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts", "moe_k")
-
-
-def experts_per_token(config: Mapping[str, Any]) -> int:
-    text = config.get("text_config") or config
-    return next((text[key] for key in _TOP_K if isinstance(text.get(key), int)), 8)
 
 
 def _leaves(caches: Sequence[Any]) -> Iterator[Any]:
@@ -45,9 +40,9 @@ class Footprint:
     `model` may hold lazy zeros: nothing is computed.
     """
 
-    def __init__(self, model: nn.Module, layout: Layout, config: Mapping[str, Any]) -> None:
+    def __init__(self, model: nn.Module, layout: Layout, config: Config) -> None:
         self._model, self._layout = model, layout
-        self._config = config.get("text_config") or config
+        self._config = text_config(config)
         self._caches = self._after(2)
 
     def _after(self, *steps: int) -> list[Any]:
@@ -98,7 +93,7 @@ class Footprint:
         ]
         if not unfused:
             return 0
-        heads = self._config.get("num_attention_heads") or unfused[0].shape[1]
+        heads = attention_heads(self._config) or unfused[0].shape[1]
         return heads * tokens * context * unfused[0].itemsize
 
     def at(self, context: int) -> tuple[int, int]:

@@ -1,7 +1,6 @@
 """The server's generation thread: mlx-lm's, given one model and made to outlast a failure."""
 
 import logging
-import threading
 from argparse import Namespace
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,8 +12,9 @@ from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 from mlx_lm.server import ModelDescription, ModelProvider, ResponseGenerator
 
 from mlxq.checkpoint.architecture import summary
+from mlxq.device.threads import free_streams_at_exit
 from mlxq.runtime.drafting import cut_back
-from mlxq.runtime.loading import Loaded
+from mlxq.runtime.loading import Loaded, is_batchable
 from mlxq.runtime.requests import Refusal
 
 _CACHED_PROMPTS = 10
@@ -22,22 +22,12 @@ _CACHED_PROMPTS = 10
 log = logging.getLogger("mlxq.requests")
 
 
-class _ThreadCleanup:
-    """Held in a thread-local, so that it frees MLX's state of that thread before `join` returns.
-
-    MLX would free it a moment later, and abort the process if Python were exiting by then.
-    """
-
-    def __del__(self) -> None:
-        mx.clear_streams()
-
-
 class OneModel(ModelProvider):
     """Answers to any model name. mlx-lm's own provider would download whatever a request names."""
 
     def __init__(self, arguments: Namespace, load: Callable[[], Loaded]) -> None:
         super().__init__(arguments)
-        self._open, self._thread = load, threading.local()
+        self._open = load
         self.ready: Future[tuple[str, int, int | None]] = Future()
         """The model's name, the width of its logits and its context, once it is loaded."""
 
@@ -45,13 +35,13 @@ class OneModel(ModelProvider):
         """Runs in the generation thread: MLX computes a lazy array only in the thread that made it."""
         if self.ready.done():
             return
-        self._thread.cleanup = _ThreadCleanup()
+        free_streams_at_exit()
         try:
             loaded = self._open()
             self.model, self.tokenizer, self.draft_model = loaded.model, loaded.tokenizer, loaded.draft
             self.model_key = (loaded.name, None, None)
             cache = make_prompt_cache(self.model)
-            self.is_batchable = loaded.draft is None and all(hasattr(layer, "merge") for layer in cache)
+            self.is_batchable = loaded.draft is None and is_batchable(self.model)
             vocabulary = self.model(mx.zeros((1, 1), mx.int32), cache=cache).shape[-1]
         except Exception as error:
             self.ready.set_exception(error)

@@ -10,8 +10,10 @@ import mlx.core as mx
 from mlxq.checkpoint import vlm
 from mlxq.checkpoint.architecture import read_config, summary
 from mlxq.checkpoint.location import Location, locate
+from mlxq.checkpoint.readers.contents import stated_format
 from mlxq.corpus.images import read_image
-from mlxq.device.inference import generating, prepare
+from mlxq.device.inference import prepare
+from mlxq.device.kernels import generating
 from mlxq.errors import MlxqError
 from mlxq.progress import Progress
 from mlxq.runtime.decoding import OnText, Reply, check_text
@@ -42,6 +44,11 @@ def _load(location: Location, trust_remote_code: bool, progress: Progress) -> tu
         raise MlxqError(
             f"mlx-vlm does not know the architecture {config.get('model_type')!r} of {name}. "
             f"Upgrade it, or leave out {argument('image')}."
+        )
+    if (kind := stated_format(location, config)) not in (None, "mlx"):
+        raise MlxqError(
+            f"{name} is quantized as {kind}, which mlx-vlm may misread. "
+            f"Convert it with {command('quantize')}, which keeps its codes and its tower."
         )
     location.fetch(sorted({shard for shard, _ in location.entries().values()}))
     try:

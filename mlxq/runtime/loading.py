@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +10,14 @@ import mlx.nn as nn
 from mlx_lm.generate import maybe_quantize_kv_cache
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlxq.checkpoint.adapter import with_base
-from mlxq.checkpoint.architecture import load_stock, load_tokenizer, read_config, summary
-from mlxq.checkpoint.location import Location, locate
-from mlxq.checkpoint.source import Source
-from mlxq.corpus.tokens import context_length
+from mlxq.checkpoint.architecture import summary
+from mlxq.checkpoint.opening import OpenedModel, open_model
+from mlxq.checkpoint.translation.rope import rereads
 from mlxq.device.inference import prepare
 from mlxq.errors import MlxqError
-from mlxq.progress import Progress, notice
+from mlxq.progress import Progress
 from mlxq.runtime.adapters import adapter_config, apply_adapter
-from mlxq.runtime.drafting import check_tokenizers, make_rewindable
+from mlxq.runtime.drafting import check_tokenizers, make_rewindable, match_vocabulary
 from mlxq.runtime.settings import DEFAULT_MODEL, Settings
 from mlxq.runtime.sharding import launched_group, shard
 from mlxq.wording import argument, command
@@ -57,76 +54,49 @@ def _check_kv_quantization(name: str, model: nn.Module, settings: Settings) -> N
         ) from error
 
 
-def _lazy(model: str | os.PathLike[str], location: Location, revision: str | None, trust: bool) -> nn.Module:
-    """A quantized checkpoint as mlx-lm loads it, which keeps it packed; any other as `quantize` reads it."""
-    config = read_config(location.folder)
-    foreign = {} if "quantization" in config else config.get("quantization_config") or {}
-    shards = [name for name in location.files if fnmatch(name, "model*.safetensors")]
-    is_packed = (foreign or "quantization" in config) and not location.base
-    if shards and is_packed and foreign.get("quant_method") != "gptq":  # which mlx-lm would take for AWQ
-        location.fetch(shards)
-        location.entries()  # names a missing or truncated shard
-        try:
-            return load_stock(location.folder, trust)
-        except MlxqError:
-            if not foreign:
-                raise
-    network = Source(model, revision, trust).load()
-    if foreign and not location.base:
-        notice(
-            f"mlx-lm does not read the format of {location.name}, so its weights are expanded in memory. "
-            f"{command('quantize')} converts it to a folder that runs packed."
-        )
-    return network
+def is_batchable(model: nn.Module) -> bool:
+    """Whether mlx-lm can decode several texts with this model at once."""
+    return all(hasattr(cache, "merge") for cache in make_prompt_cache(model)) and not rereads(model)
 
 
-def _lazy_draft(draft: str | os.PathLike[str], name: str, tokenizer: Any, trust: bool) -> nn.Module:
-    location = with_base(locate(draft, None))
-    check_tokenizers(name, tokenizer, location.name, load_tokenizer(location.folder, trust))
-    network = _lazy(draft, location, None, trust)
-    make_rewindable(location.name, network)
-    return network
-
-
-def load(
-    model: str | os.PathLike[str],
-    settings: Settings,
-    *,
-    revision: str | None,
-    trust_remote_code: bool,
-    progress: Progress,
-    pipeline: bool = False,
-) -> Loaded:
-    """Under `mlx.launch`, only this rank's part of the weights is read."""
+def open_for_running(
+    model: str | os.PathLike[str], settings: Settings, revision: str | None, trust_remote_code: bool
+) -> OpenedModel:
+    """Check what takes no model, and open it."""
     if os.fspath(model) == DEFAULT_MODEL and not os.path.exists(model):
         raise MlxqError(f"There is no folder {model} here. Run {command('quantize')} first, or name a model.")
-    group = launched_group()
-    if group and (unsplit := [name for name in ("adapter_path", "draft_model") if settings.get(name)]):
+    if launched_group() and (unsplit := [n for n in ("adapter_path", "draft_model") if settings.get(n)]):
         raise MlxqError(f"{argument(unsplit[0])} works on one rank only. Leave it out, or mlx.launch.")
-    adapter = Path(path).expanduser() if (path := settings["adapter_path"]) else None
-    if adapter:
-        adapter_config(adapter)
-    location = with_base(locate(model, revision))
-    name, config = location.name, read_config(location.folder)
-    tokenizer = load_tokenizer(location.folder, trust_remote_code)
-    draft = (
-        _lazy_draft(path, name, tokenizer, trust_remote_code) if (path := settings["draft_model"]) else None
-    )
-    network = _lazy(model, location, revision, trust_remote_code)
-    if adapter:
-        apply_adapter(name, network, adapter)
-    if draft is not None:
-        make_rewindable(name, network)
+    if path := settings["adapter_path"]:
+        adapter_config(Path(path).expanduser())
+    return open_model(model, revision, trust_remote_code)
+
+
+def _lazy_draft(path: str | os.PathLike[str], opened: OpenedModel, network: nn.Module) -> nn.Module:
+    small = open_model(path, None, opened.trust_remote_code)
+    check_tokenizers(opened.name, opened.tokenizer, small.name, small.tokenizer)
+    make_rewindable(small.name, draft := small.lazy.load())
+    make_rewindable(opened.name, network)
+    match_vocabulary(draft, network)
+    return draft
+
+
+def load(opened: OpenedModel, settings: Settings, progress: Progress, pipeline: bool = False) -> Loaded:
+    """Under `mlx.launch`, only this rank's part of the weights is read."""
+    name, tokenizer, network = opened.name, opened.tokenizer, opened.lazy.load()
+    if adapter := settings["adapter_path"]:
+        apply_adapter(name, network, Path(adapter).expanduser())
+    draft = _lazy_draft(path, opened, network) if (path := settings["draft_model"]) else None
     if settings["kv_bits"] is not None:
         _check_kv_quantization(name, network, settings)
         if draft is not None:
             _check_kv_quantization("the draft model", draft, settings)
-    if group:
-        shard(location, config, network, group, pipeline=pipeline, trust_remote_code=trust_remote_code)
+    if group := launched_group():
+        shard(opened, network, group, pipeline=pipeline)
     prepare(network, progress)
     if draft is not None:
         prepare(draft, progress)
     if group:
         # A GPU that waits for a rank that is still loading would time out.
         mx.eval(mx.distributed.all_sum(mx.array(1.0), group=group, stream=mx.cpu))
-    return Loaded(name, network, tokenizer, context_length(config), draft)
+    return Loaded(name, network, tokenizer, opened.context, draft)

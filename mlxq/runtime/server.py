@@ -10,7 +10,7 @@ from typing import Any
 from mlx_lm.server import get_system_fingerprint
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
-from mlxq.device.inference import generating
+from mlxq.device.kernels import generating
 from mlxq.errors import MlxqError
 from mlxq.runtime.generator import Generator, OneModel
 from mlxq.runtime.handler import Handler

@@ -4,7 +4,9 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxq.checkpoint.architecture import Config, model_builder, summary
-from mlxq.checkpoint.location import Location
+from mlxq.checkpoint.facts import text_config
+from mlxq.checkpoint.opening import OpenedModel
+from mlxq.device import after_reads
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
 from mlxq.runtime.settings import launch_rank
@@ -25,7 +27,7 @@ def _tensor_obstacle(
     config: Config, model: nn.Module, trial: nn.Module, group: mx.distributed.Group
 ) -> str | None:
     """Why the layers cannot be cut across. `trial`, an unquantized twin, shows where the cuts fall."""
-    ranks, text = group.size(), config.get("text_config") or config
+    ranks, text = group.size(), text_config(config)
     if not hasattr(model, "shard"):
         return "mlx-lm has no tensor split for its architecture"
     # mlx-lm rounds the count of heads down without a word, and may then compute nonsense.
@@ -63,20 +65,19 @@ def _pipeline_obstacle(model: nn.Module, ranks: int) -> str | None:
 
 
 def shard(
-    location: Location,
-    config: Config,
+    opened: OpenedModel,
     model: nn.Module,
     group: mx.distributed.Group,
     *,
     pipeline: bool,
-    trust_remote_code: bool,
 ) -> None:
     """Leave in the lazy `model` only this rank's part: a slice of every layer, or else some whole layers."""
-    across = None
+    across, location, config = None, opened.location, opened.config
     if not pipeline:
-        trial = model_builder(location.folder, config, trust_remote_code)(config)
+        trial = model_builder(location.folder, config, opened.trust_remote_code)(config)
         if not (across := _tensor_obstacle(config, model, trial, group)):
-            model.shard(group)
+            with after_reads():
+                model.shard(group)
             return
     if along := _pipeline_obstacle(model, group.size()):
         if not hasattr(model, "shard") and not _has_pipeline(model):

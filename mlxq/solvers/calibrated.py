@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from mlxq.device.kernels import addmm, decoded
 from mlxq.grid import Grid
 from mlxq.packing import Packed, concatenate, pack
 from mlxq.solvers.groups import Group, nearest, refiner, rounder
@@ -95,8 +96,8 @@ def _by_halves(
     if h.shape[-1] == size:
         return refine(h, error, pull)
     a, b = slice(cut := middle(h.shape[-1], size)), slice(cut, None)
-    first = _by_halves(refine, size, h[:, a, a], error[:, a], mx.addmm(pull[:, a], h[:, a, b], error[:, b]))
-    second = _by_halves(refine, size, h[:, b, b], error[:, b], mx.addmm(pull[:, b], h[:, b, a], first))
+    first = _by_halves(refine, size, h[:, a, a], error[:, a], addmm(pull[:, a], h[:, a, b], error[:, b]))
+    second = _by_halves(refine, size, h[:, b, b], error[:, b], addmm(pull[:, b], h[:, b, a], first))
     return mx.concatenate([first, second], 1)
 
 
@@ -160,17 +161,10 @@ def _round_rows_in_turn(
         start = sum(part.loss.shape[1] for part in parts)
         band = weight[:, :, order[start : start + block.size]]
         parts.append(_round(band, mx.contiguous(values.swapaxes(1, 2)), h, factored, grid))
-        return parts[-1].packed.decode()
+        return decoded(parts[-1].packed)
 
     feed_back(rows.factor, target.swapaxes(1, 2)[:, order], len(order) // BANDS, round_band)
     return Solution.join(parts).take(mx.argsort(order))
-
-
-def _repaired(weight: mx.array, pull: mx.array, factored: Factored) -> mx.array:
-    """The weight that makes up for `REPAIR` of the error in its inputs: W + REPAIR · H⁻¹ pull."""
-    mx.eval(pull := factored.factor.solve(take_rows(pull, factored.order)))
-    mx.eval(pull := factored.factor.solve_transposed(pull))
-    return weight + REPAIR * take_rows(pull, mx.argsort(factored.order, -1))
 
 
 def solve(
@@ -181,10 +175,12 @@ def solve(
     metric: mx.array | None = None,
     damping: float = DAMPING,
     piece: int = 1 << 26,
+    repair: mx.array | None = None,
 ) -> Solution:
     """Quantize weights [E, N, K] whose inputs X have `h` = XᵀX [E, K, K], `piece` weights of each at a time.
 
     `drift` is Xᵀ(X₀ − X) [E, K, K], for the source's inputs X₀, or that times Wᵀ [E, K, N] where N < K.
+    `repair` is H⁻¹ times `drift` [K, K], if that is known. The target is W moved by `REPAIR` of it.
     `metric` [N, N] says what an error in the outputs costs. With none, the rows are independent.
     """
     factored, (_, count, width) = factor(h, grid.group_size, damping), weight.shape
@@ -193,10 +189,11 @@ def solve(
         rows = slice(start, start + step)
         part = mx.contiguous(weight[:, rows].swapaxes(1, 2))
         target = part.astype(mx.float32)
-        if drift is not None:
-            target = _repaired(
-                part, drift @ target if drift.shape[2] == width else drift[..., rows], factored
-            )
+        if repair is not None:
+            target = addmm(target, repair, target, REPAIR)
+        elif drift is not None:
+            pull = drift @ target if drift.shape[2] == width else drift[..., rows]
+            target = target + REPAIR * factored.solve(pull)
         mx.eval(target)
         if metric is None:
             parts.append(_round(part, target, h, factored, grid))
@@ -211,7 +208,7 @@ def output_gain(weight: mx.array, packed: Packed, h: mx.array) -> mx.array:
     source = weight[:, rows].astype(mx.float32)
     output = source @ h
     whole = (source * output).sum((1, 2))
-    return mx.where(whole > 0, (packed.map(lambda a: a[:, rows]).decode() * output).sum((1, 2)) / whole, 1)
+    return mx.where(whole > 0, (decoded(packed.map(lambda a: a[:, rows])) * output).sum((1, 2)) / whole, 1)
 
 
 def _stretch(gain: mx.array) -> mx.array:

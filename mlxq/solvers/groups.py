@@ -6,9 +6,12 @@ Scales and biases are [E, 1, N]. Both steps run under `mx.compile`, at one kerne
 
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import mlx.core as mx
 
+from mlxq.device import stand_ins
+from mlxq.device.kernels import addmm
 from mlxq.grid import Grid
 from mlxq.solvers.plain import as_stored, nonzero, zero_point
 
@@ -106,7 +109,7 @@ def _sweep(
         runs.append(run)
         if own.stop < size:
             changes = nearest(run, top) - (run if previous is None else previous[:, own])
-            position = mx.addmm(position[:, _RUN:], feedback[:, own.stop :, own], changes)
+            position = addmm(position[:, _RUN:], feedback[:, own.stop :, own], changes)
     position = mx.concatenate(runs, 1)
     codes = nearest(position, top)
     return codes, codes - (position if previous is None else previous)
@@ -128,7 +131,7 @@ def _refine_group(
 ) -> tuple[Group, mx.array, mx.array]:
     codes, scale, bias = group[0].astype(mx.float32), *group[1:]
     diagonal, ones = mx.diagonal(h, 0, 1, 2)[..., None], h.sum(1, keepdims=True)
-    slope, weighted = mx.addmm(pull, h, error), h @ codes
+    slope, weighted = addmm(pull, h, error), h @ codes
     pull = slope + weighted * scale + ones.swapaxes(1, 2) * bias
     fitted = _least_squares(codes, weighted, ones, pull, zero_point(scale, bias, grid))
     new_scale, new_bias = _divisible(*fitted[:2], grid, dtype)
@@ -143,19 +146,30 @@ def _refine_group(
 
 
 @cache
+def _compiled(step: Callable[..., Any], grid: Grid, dtype: mx.Dtype) -> Callable[..., Any]:
+    return mx.compile(partial(step, grid, dtype))
+
+
 def rounder(grid: Grid, dtype: mx.Dtype) -> Callable[..., tuple[Group, mx.array, mx.array]]:
     """`f(values, inverse, top)` fits a grid and sweeps. It returns the group, its values and its loss.
 
     `inverse` [E, G, G] is the inverse of the group's block of the Cholesky factor.
     """
-    return mx.compile(partial(_round_group, grid, dtype))
+    if stand_ins():
+        from mlxq.device.compiled.solver import round_group
+
+        return partial(round_group, grid, dtype)
+    return _compiled(_round_group, grid, dtype)
 
 
-@cache
 def refiner(grid: Grid, dtype: mx.Dtype) -> Callable[..., tuple[Group, mx.array, mx.array]]:
     """`f(group, error, pull, h, top)` refits the grid and sweeps again. A row keeps what helps.
 
     `h` [E, G, G] is the group's block of the Hessian, and `pull` the rest of its rows times the other
     groups' errors. It returns the group, its error and the loss saved.
     """
-    return mx.compile(partial(_refine_group, grid, dtype))
+    if stand_ins():
+        from mlxq.device.compiled.solver import refine_group
+
+        return partial(refine_group, grid, dtype)
+    return _compiled(_refine_group, grid, dtype)

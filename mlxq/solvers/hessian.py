@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from mlxq.device import stand_ins
+from mlxq.device.kernels import addmm
 from mlxq.solvers.plain import nonzero
 
 DAMPING = 0.01
@@ -52,13 +54,13 @@ class Halves:
     def solve(self, x: mx.array) -> mx.array:
         cut = self.first.size
         last = self.second.solve(x[:, cut:])
-        rest = mx.addmm(x[:, :cut], self.corner.swapaxes(1, 2), last, alpha=-1.0)
+        rest = addmm(x[:, :cut], self.corner.swapaxes(1, 2), last, alpha=-1.0)
         return mx.concatenate([self.first.solve(rest), last], 1)
 
     def solve_transposed(self, x: mx.array) -> mx.array:
         cut = self.first.size
         head = self.first.solve_transposed(x[:, :cut])
-        rest = mx.addmm(x[:, cut:], self.corner, head, alpha=-1.0)
+        rest = addmm(x[:, cut:], self.corner, head, alpha=-1.0)
         return mx.concatenate([head, self.second.solve_transposed(rest)], 1)
 
 
@@ -84,7 +86,7 @@ def _column_order(diagonal: mx.array, group_size: int) -> mx.array:
 
 
 @mx.compile
-def _inverse_factor(h: mx.array) -> mx.array:
+def _eliminate(h: mx.array) -> mx.array:
     """R⁻¹ for a small h, by elimination on [h, I], one kernel a column. NaN unless h is positive definite."""
     size = h.shape[-1]
     above = 1 - mx.tri(size)
@@ -95,6 +97,14 @@ def _inverse_factor(h: mx.array) -> mx.array:
     return rows[:, :, size:] * mx.rsqrt(mx.diagonal(rows, 0, 1, 2))[..., None]
 
 
+def _inverse_factor(h: mx.array) -> mx.array:
+    if stand_ins():
+        from mlxq.device.compiled.solver import inverse_factor
+
+        return inverse_factor(h)
+    return _eliminate(h)
+
+
 def _cholesky(h: mx.array, shift: mx.array, leaf: int) -> tuple[Factor, mx.array]:
     """The factor of h + shift · I, and a number [E] that is finite where that is positive definite."""
     if h.shape[-1] <= leaf:
@@ -103,7 +113,7 @@ def _cholesky(h: mx.array, shift: mx.array, leaf: int) -> tuple[Factor, mx.array
     cut = middle(h.shape[-1], leaf)
     second, check = _cholesky(h[:, cut:, cut:], shift, leaf)
     corner = second.solve(h[:, cut:, :cut])
-    rest = mx.addmm(h[:, :cut, :cut], corner.swapaxes(1, 2), corner, alpha=-1.0)
+    rest = addmm(h[:, :cut, :cut], corner.swapaxes(1, 2), corner, alpha=-1.0)
     mx.async_eval(rest, check)
     first, other = _cholesky(rest, shift, leaf)
     return Halves(first, second, corner), check + other
@@ -117,6 +127,12 @@ class Factored:
     """[E, 1, 1]: what was added to the diagonal."""
     factor: Factor
     """Of the damped Hessian, with rows and columns in `order`."""
+
+    def solve(self, x: mx.array) -> mx.array:
+        """H⁻¹x, for x [E, K, N] and the damped Hessian."""
+        mx.eval(x := self.factor.solve(take_rows(x, self.order)))
+        mx.eval(x := self.factor.solve_transposed(x))
+        return take_rows(x, mx.argsort(self.order, -1))
 
 
 def factor(h: mx.array, group_size: int, damping: float = DAMPING) -> Factored:
@@ -158,5 +174,5 @@ def feed_back(
     first = feed_back(
         factor.first, target[:, :cut], size, round_part, None if carried is None else carried[:, :cut]
     )
-    carried = factor.corner @ first if carried is None else mx.addmm(carried[:, cut:], factor.corner, first)
+    carried = factor.corner @ first if carried is None else addmm(carried[:, cut:], factor.corner, first)
     return mx.concatenate([first, feed_back(factor.second, target[:, cut:], size, round_part, carried)], 1)

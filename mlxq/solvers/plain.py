@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from mlxq.device.blas import use_openblas
-from mlxq.device.kernels import evaluate_each
+from mlxq.device.kernels import decoded, evaluate_each
 from mlxq.device.rounding import all_finite, round_groups
 from mlxq.grid import Grid
 from mlxq.packing import Packed, concatenate
@@ -72,7 +72,7 @@ def _square_sum(x: mx.array) -> mx.array:
 
 def _error_and_norm(rows: mx.array, packed: Packed) -> mx.array:
     w = rows.astype(mx.float32)
-    return mx.stack([_square_sum(packed.decode() - w).sum(), _square_sum(w).sum()])
+    return mx.stack([_square_sum(decoded(packed) - w).sum(), _square_sum(w).sum()])
 
 
 _Part = tuple[dict[str, mx.array], mx.array]
@@ -96,7 +96,7 @@ def _round_float(rows: mx.array, grid: Grid) -> _Part:
 def round_plain(weight: mx.array, grid: Grid) -> tuple[Packed, float]:
     """Quantize a weight [..., K]. Also returns its squared error over its squared norm."""
     use_openblas()
-    chunks = row_chunks(weight, size=4 * CHUNK)
+    mx.eval(chunks := row_chunks(weight, size=4 * CHUNK))
     round_rows = _round_affine if grid.mode == "affine" else _round_float
     parts = evaluate_each(lambda rows: round_rows(rows, grid), chunks)
     packed = concatenate([Packed(grid, **arrays) for arrays, _ in parts])
@@ -107,8 +107,10 @@ def round_plain(weight: mx.array, grid: Grid) -> tuple[Packed, float]:
 def paired_chunks(weight: mx.array, packed: Packed) -> list[tuple[mx.array, Packed]]:
     """The same rows of a weight and of its quantized form, a bounded number at a time."""
     pieces = {name: row_chunks(array, weight.shape[-1]) for name, array in packed.arrays().items()}
-    chunks = enumerate(row_chunks(weight))
-    return [(rows, Packed(packed.grid, **{name: p[i] for name, p in pieces.items()})) for i, rows in chunks]
+    mx.eval(pieces, chunks := row_chunks(weight))
+    return [
+        (rows, Packed(packed.grid, **{n: p[i] for n, p in pieces.items()})) for i, rows in enumerate(chunks)
+    ]
 
 
 def relative_error(weight: mx.array, packed: Packed) -> float:

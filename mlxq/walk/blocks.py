@@ -10,7 +10,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.device.kernels import batch_kernels
+from mlxq.checkpoint.scratch import scratch_folder
+from mlxq.device import stand_ins
+from mlxq.device.kernels import cpu_kernels
 from mlxq.walk import experts, store
 from mlxq.walk.hooks import (
     Call,
@@ -79,7 +81,9 @@ class Walk:
     def __enter__(self) -> "Walk":
         named, enter = self.weights.named, self._stack.enter_context
         paths = {*self.schedule.blocks, *self._banks, *map(parent, self._banks), *self.schedule.leaders}
-        self._scratch = Path(enter(TemporaryDirectory(prefix="states-", dir=self.resources.folder)))
+        self._scratch = Path(
+            enter(TemporaryDirectory(prefix="states-", dir=self.resources.folder or enter(scratch_folder())))
+        )
         enter(self.resources.budget.enforced())
         enter(self.weights.in_use())
         enter(intercepted([product_site(path, named[path]) for path in paths], pause))
@@ -98,7 +102,7 @@ class Walk:
         return [passes[role] for role in Role for passes in self._passes if role in passes]
 
     def _go(self) -> Generator[str, None, None]:
-        kernels = nullcontext if self.weights.stock else batch_kernels
+        kernels = nullcontext if self.weights.stock else cpu_kernels
         self.weights.load_outside(self.subject.blocks)
         with kernels():
             for one in self._all():
@@ -135,7 +139,9 @@ class Walk:
         banks = [bank for bank in self.schedule.banks if bank.startswith(f"{self._stage}.")]
         fan, budget = max(map(self.schedule.banks.__getitem__, banks), default=0), self.resources.budget
         sizes = (array.nbytes for bank in banks for array in arrays_in(self._banks[bank].parameters()))
-        room, group = min(max(budget.held, sum(sizes)), budget.work // 3), list[Pass]()
+        # A GPU decodes every expert for each group. A CPU does not, and pays more for fresh memory.
+        room = budget.cache // 4 if stand_ins() else min(max(budget.held, sum(sizes)), budget.work // 3)
+        group = list[Pass]()
         for one in (one for one in self._all() if one.outer.path == self._stage):
             size = fan * sum(other.state.nbytes for other in [*group, one])
             if group and (not fan or size > room or one.role is not group[0].role):

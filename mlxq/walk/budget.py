@@ -8,11 +8,12 @@ import mlx.core as mx
 import psutil
 
 from mlxq.device import on_cpu, stand_ins
+from mlxq.device.threads import cores
 
 _BATCH_TOKENS = 2048
 _BATCH_VALUES = 1 << 24
 
-_CPU_WEIGHTS = 1 << 23
+_CPU_WEIGHTS = 1 << 21
 """Experts are solved no faster on a CPU in larger chunks."""
 
 
@@ -65,7 +66,12 @@ class Budget:
 
     def experts_at_once(self, rows: int, width: int) -> int:
         most = self.work // expert_bytes(rows, width)
-        return max(1, min(most, _CPU_WEIGHTS // (rows * width)) if stand_ins() else most)
+        return max(1, min(most // cores(), _CPU_WEIGHTS // (rows * width)) if stand_ins() else most)
+
+    def solvers(self, rows: int, width: int) -> int:
+        """How many chunks of experts are solved side by side."""
+        most = self.work // (expert_bytes(rows, width) * self.experts_at_once(rows, width))
+        return max(1, min(most, cores())) if stand_ins() else 1
 
     def chunks(self, experts: Sequence[int], rows: int, width: int) -> list[Sequence[int]]:
         """`experts` in as few chunks as fit, of even size."""
@@ -74,8 +80,11 @@ class Budget:
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
-        """Past the limit, MLX waits for the work that it has queued before it queues more."""
+        """Past the limit, MLX waits for its queued work. Up to it, macOS keeps the GPU's arrays in memory."""
         with ExitStack() as stack:
+            if share := not on_cpu() and mx.device_info().get("max_recommended_working_set_size"):
+                stack.callback(mx.set_wired_limit, mx.set_wired_limit(min(self.limit, int(share))))
+                stack.callback(mx.synchronize)  # the limit must not change under running work
             stack.callback(mx.set_cache_limit, mx.set_cache_limit(self.cache))
             stack.callback(mx.set_memory_limit, mx.set_memory_limit(self.limit))
             yield

@@ -1,5 +1,6 @@
 """The loop over experts: a bank's own code, on the tokens that are routed to each."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlxq.device import stand_ins
+from mlxq.device.kernels import placed_rows
 from mlxq.walk.budget import batch_tokens
 from mlxq.walk.hooks import Call, Role, Run, Site, hidden, intercepted
 from mlxq.walk.subject import Rows
@@ -43,11 +46,14 @@ def chosen_experts(call: Call) -> mx.array:
 
 
 def _pieces(
-    bank: nn.Module, routes: np.ndarray, experts: Sequence[int]
+    bank: nn.Module, routes: np.ndarray, experts: Sequence[int], batches: float = _PIECE_BATCHES
 ) -> Iterator[tuple[np.ndarray, dict[int, slice]]]:
     """The places in `routes` [T, k] that name `experts`, a bounded number at a time, and each expert's."""
     widest = max(max(part.weight.shape[1:]) for part in bank.values() if "weight" in part)
-    size, order = _PIECE_BATCHES * batch_tokens(_PIECE_BATCHES * widest), np.argsort(routes, None, "stable")
+    size, order = (
+        math.ceil(batches * batch_tokens(_PIECE_BATCHES * widest)),
+        np.argsort(routes, None, "stable"),
+    )
     bounds = np.searchsorted(routes.ravel()[order], np.arange(max(experts) + 2))
     piece: dict[int, np.ndarray] = {}
 
@@ -77,17 +83,20 @@ def answer_bank(bank: nn.Module, runs: Sequence[Run]) -> None:
     """Answer the runs of one role that wait at a bank, so that each expert's weights are decoded once."""
     x = mx.concatenate([rows_of(run.call.x) for run in runs])
     routes = np.asarray(mx.concatenate([chosen_experts(run.call) for run in runs]))
-    places, outputs = [], []
-    for own, spans in _pieces(bank, routes, range(routes.max() + 1)):
-        (run := _run(bank, x[mx.array(own // routes.shape[1])], runs[0].role, spans)).reach(())
-        places.append(own)
-        outputs.append(rows_of(run.result))
-        mx.async_eval(outputs[-1])
-    y, back, start = mx.concatenate(outputs), np.argsort(np.concatenate(places)), 0
+    mx.eval(x)
+
+    def output(piece: tuple[np.ndarray, dict[int, slice]]) -> mx.array:
+        places, spans = piece
+        (run := _run(bank, x[mx.array(places // routes.shape[1])], runs[0].role, spans)).reach(())
+        return rows_of(run.result)
+
+    batches = 0.5 if stand_ins() else _PIECE_BATCHES  # small enough for every core to get some
+    pieces, start = list(_pieces(bank, routes, range(routes.max() + 1), batches)), 0
+    y = placed_rows(output, pieces, [places for places, _ in pieces], x.shape[-1])
     for run in runs:
-        end = start + run.call.indices.size
-        run.call.output = y[mx.array(back[start:end])].reshape(*run.call.indices.shape, -1)
-        start = end
+        run.call.output = y[start : (start := start + run.call.indices.size)].reshape(
+            *run.call.indices.shape, -1
+        )
 
 
 @dataclass(frozen=True)

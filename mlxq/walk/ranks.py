@@ -41,9 +41,11 @@ class Ranks:
         """The arrays of each rank, whatever their names and shapes."""
         if self.group is None:
             return [dict(arrays)]
+        mx.eval(dict(arrays))
         mx.save_safetensors(file := io.BytesIO(), dict(arrays))
         data = np.frombuffer(file.getbuffer(), np.uint8)
-        rows = int(mx.distributed.all_gather(mx.array([len(data) // _ROW + 1]), group=self.group).max())
+        sizes = mx.distributed.all_gather(mx.array([len(data) // _ROW + 1]), group=self.group)
+        rows = int(np.asarray(sizes).max())
         padded = mx.array(np.pad(data, (0, rows * _ROW - len(data))).reshape(1, rows, _ROW))
         found: list[dict[str, mx.array]] = []
         for part in np.asarray(mx.distributed.all_gather(padded, group=self.group)):

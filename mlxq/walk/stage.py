@@ -102,6 +102,7 @@ class Stage:
             routed = cache(partial(self._routed, bank))
             for team in siblings:
                 weights = {path: self.weights.modules[path].weight for path in team}
+                mx.eval(weights)  # a head is still on disk
                 if bank not in self.schedule.banks:
                     tied = hasattr(self.weights.modules[team[0]], "as_linear")
                     stacked = {path: weight[None] for path, weight in weights.items()}
@@ -109,7 +110,8 @@ class Stage:
                     continue
                 counts = np.bincount(routed(False).routes.ravel(), minlength=len(weights[team[0]])).tolist()
                 first = self.schedule.leaders[team[0]] == self.schedule.stacks(bank)[0]
-                *_, unrouted = routed(False).inputs.values()
+                *source, x = routed(False).inputs.values()
+                unrouted = Rows(0, x, source[0] if source else None, None, slice(len(x)))
                 rows = partial(_expert_rows, routed, self.weights.named[bank], team[0])
                 yield Stop(weights, rows, counts=counts, unrouted=unrouted if first else None)
 

@@ -1,5 +1,6 @@
 """Arrays kept on disk. A file is whole or absent."""
 
+import errno
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -20,7 +21,7 @@ def save_named(file: Path, arrays: Mapping[str, mx.array], durable: bool = True)
         mx.save_safetensors(str(draft), dict(arrays))
     except RuntimeError as error:  # MLX does not say why a write failed; by far the likeliest is no space
         draft.unlink(missing_ok=True)
-        raise OSError(f"{file.name} could not be saved; is the disk full? ({error})") from error
+        raise OSError(errno.ENOSPC, f"{file.name} could not be saved: {error}") from error
     if durable:
         seal(draft, file)
     else:

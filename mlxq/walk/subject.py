@@ -69,8 +69,8 @@ class Stop:
     """Whether the module is also a lookup table."""
     counts: Sequence[int] | None = None
     """For experts: the tokens that each saw, on all ranks. A dense module's rows are this rank's alone."""
-    unrouted: mx.array | None = None
-    """For experts that take their bank's own input: that input [T, K], of all tokens."""
+    unrouted: Rows | None = None
+    """For experts that take their bank's own input: that input, of all tokens."""
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -7,11 +7,13 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from greenlet import getcurrent
 from mlx.utils import tree_flatten, tree_unflatten
 
 from mlxq.checkpoint.survey import is_expert_stack, quantizable
-from mlxq.device.kernels import by_expert
+from mlxq.device import stand_ins
+from mlxq.device.kernels import by_expert, decoded, matrix_of
 from mlxq.packing import Packed
 from mlxq.walk.budget import Budget
 from mlxq.walk.hooks import Call, Role, Site, hollow, intercepted, product_site
@@ -54,9 +56,14 @@ class Weights:
     def _ready(self, arrays: dict[str, mx.array]) -> None:
         for name, array in arrays.items():
             mx.eval(array)  # one at a time, so that no GPU work waits on the disk
+            mx.eval(
+                array := mx.contiguous(array)
+            )  # or each product with half of a fused tensor would copy it
+            arrays[name] = array
             narrow = not self.stock and mx.issubdtype(array.dtype, mx.floating)
             if narrow and name.removesuffix(".weight") not in self.modules:
                 arrays[name] = array.astype(mx.float32)
+        mx.eval(arrays)
         self.model.update(tree_unflatten(list(arrays.items())) if arrays else {})
 
     def load(self, path: str) -> None:
@@ -65,7 +72,8 @@ class Weights:
 
     def load_outside(self, blocks: Sequence[str]) -> None:
         """All that is in no block, but for the weights of quantizable modules, which wait for their call."""
-        inside, later = tuple(f"{block}." for block in blocks), {f"{path}.weight" for path in self.modules}
+        inside = tuple(f"{block}." for block in blocks)
+        later = set() if self.stock else {f"{path}.weight" for path in self.modules}
         arrays = tree_flatten(self.model.parameters())
         self._ready({name: a for name, a in arrays if not name.startswith(inside) and name not in later})
         self._outside = {
@@ -86,7 +94,7 @@ class Weights:
             small = 4 * weight.size + sum(a.nbytes for a in self._kept.values()) <= self._budget.held
             keep = small and (index is None or is_expert_stack(self.modules[path]))
             part = slice(None) if keep or index is None else index
-            values = self.rounded[path].map(lambda a: a[part]).decode() if rounded else weight[part]
+            values = decoded(self.rounded[path].map(lambda a: a[part])) if rounded else weight[part]
             if not keep:
                 return values.astype(mx.float32)
             self._kept[path, rounded] = values.astype(mx.float32)
@@ -105,10 +113,14 @@ class Weights:
         if is_expert_stack(module):
             if not (experts := getattr(run, "experts", None)):
                 return by_expert(x, call.indices, part).astype(x.dtype)
-            rows = rows_of(x)
-            return mx.concatenate([part(e, rows[own]) for e, own in experts.items()]).reshape(
-                *x.shape[:-1], -1
-            )
+            if stand_ins() and stored.shape[-1] >= 32:
+                chosen = np.repeat(list(experts), [own.stop - own.start for own in experts.values()])
+                matrix = matrix_of(self.rounded[path] if rounded else stored)
+                y = matrix.gathered_product(rows_of(x)[:, None], chosen)[:, 0]
+                y = y + module.bias[mx.array(chosen)] if "bias" in module else y
+            else:
+                y = mx.concatenate([part(e, rows_of(x)[own]) for e, own in experts.items()])
+            return y.reshape(*x.shape[:-1], -1)
         if path in self._usual and mx.issubdtype(x.dtype, mx.integer):
             return values(x)
         if path in self._usual and stored.size > self._budget.piece:

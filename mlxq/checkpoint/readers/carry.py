@@ -9,19 +9,12 @@ from mlxq.checkpoint.readers.contents import Contents
 from mlxq.checkpoint.readers.encoded import spread
 from mlxq.checkpoint.readers.lineage import Origin
 from mlxq.checkpoint.readers.rows import Rows, Translate
+from mlxq.device import after_reads
 from mlxq.grid import Grid
 from mlxq.packing import Packed, concatenate, pack, unpack
 
 _UNIT_SCALE = 127
 """The E8M0 code of 1."""
-
-
-def holds(grid: Grid, stored: Grid) -> bool:
-    """Whether every weight on `stored` lies on `grid` too."""
-    if "affine" not in (grid.mode, stored.mode):
-        return grid.mode == stored.mode or (stored.mode, grid.mode) == ("mxfp4", "mxfp8")
-    finer = grid.bits >= stored.bits and stored.group_size % grid.group_size == 0
-    return grid.mode == stored.mode and finer and (stored.symmetric or not grid.symmetric)
 
 
 def refine(packed: Packed, grid: Grid) -> Packed:
@@ -46,7 +39,7 @@ def _common_grid(grids: list[Grid]) -> Grid | None:
     """The coarsest grid that holds each part of a stacked or fused module."""
     widest, size = max(grids, key=lambda grid: grid.bits), min(grid.group_size for grid in grids)
     common = replace(widest, group_size=size, symmetric=all(grid.symmetric for grid in grids))
-    return common if all(holds(common, grid) for grid in grids) else None
+    return common if all(common.holds(grid) for grid in grids) else None
 
 
 class Carrier:
@@ -70,13 +63,13 @@ class Carrier:
         return contents.format != "mlx" and not dtypes & {"BF16", "F32"}
 
     def packed(self, name: str, grid: Grid) -> Packed | None:
-        """Lazy, and on the CPU: Metal's watchdog stops GPU work that waits for a read."""
-        if name not in self.grids or not holds(grid, self.grids[name]):
+        """The lazy codes of a weight on `grid`, if they carry over."""
+        if name not in self.grids or not grid.holds(self.grids[name]):
             return None
         sources = self._origins[name].sources
         if grid.integer_zero and not self._has_integer_zeros(sources):
             return None
-        with mx.stream(mx.cpu):
+        with after_reads():
             found = self._contents.packed(sources, mx.float32 if grid.integer_zero else None)
             if found is None:
                 return None

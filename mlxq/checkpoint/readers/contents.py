@@ -22,6 +22,7 @@ from mlxq.checkpoint.readers import (
 from mlxq.checkpoint.readers.encoded import FLOATS, Encoded, Headers, Settings
 from mlxq.checkpoint.readers.exported import Exported, find_manifest
 from mlxq.checkpoint.tensors import DTYPES, Entry, load_tensors, read_json
+from mlxq.device import after_reads
 from mlxq.errors import MlxqError
 from mlxq.packing import Packed
 from mlxq.progress import notice
@@ -84,6 +85,11 @@ def _settings(location: Location, config: Settings) -> Settings | None:
     return None
 
 
+def stated_format(location: Location, config: Settings) -> str | None:
+    """The `quant_method` of a checkpoint, or None if it is not quantized."""
+    return settings["quant_method"] if (settings := _settings(location, config)) else None
+
+
 class Contents:
     """Opening one reads headers only, and `load` gives fresh lazy arrays on each call.
 
@@ -129,7 +135,12 @@ class Contents:
             small = load_tensors(
                 folder, {n: place for n, place in self._places.items() if place[0] in present}
             )
-            headers = Headers(folder, self.stored, lambda name: small.pop(name, None), self._shapes)
+
+            def peek(name: str) -> mx.array | None:
+                mx.eval(values := small.pop(name, None))
+                return values
+
+            headers = Headers(folder, self.stored, peek, self._shapes)
             try:
                 self.encoded = _READERS[self._settings["quant_method"]](self._settings, headers)
             except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
@@ -201,7 +212,9 @@ class Contents:
         return {name: entry.placeholder() for name, entry in self.entries.items()}
 
     def load(self) -> dict[str, mx.array]:
-        return self.decode(self.entries, self.raw(self.entries))
+        raw = self.raw(self.entries)
+        with after_reads():
+            return self.decode(self.entries, raw)
 
     def raw(self, names: Iterable[str]) -> dict[str, mx.array]:
         """Fresh lazy reads of the stored tensors that these are made from. Opens only their shards."""

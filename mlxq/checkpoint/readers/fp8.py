@@ -85,6 +85,9 @@ def weight(
     label = "FP8 " + (
         f"in {high}x{wide} blocks" if [high, wide] in blocks else "per row" if high == 1 else "per tensor"
     )
+    if powers and not exponents and (values := headers.peek(scale)) is not None:
+        bits = values.astype(mx.float32).view(mx.uint32)
+        powers = not (bits & 0x807FFFFF).any()  # some checkpoints break their promise
     if (exponents or powers) and not divides and wide % 32 == 0 and columns % 32 == 0:
         return Encoded(label, shape, (name, scale), decode, MXFP8, packed)
     return Encoded(label, shape, (name, scale), decode)

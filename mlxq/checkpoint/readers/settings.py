@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from mlxq.checkpoint.readers.encoded import Headers, Settings
-from mlxq.progress import notice
 
 Known = Mapping[str, Collection[object] | None]
 """The keys that a reader understands, each with the values that it reads, or None for any."""
@@ -25,12 +24,10 @@ _HARMLESS = re.compile(
             r"damp.*|true_sequential|static_groups|mse|dataset|.*samples|seqlen|batch_size|iters|(minmax_)?lr",
             r"amp|seed|.*_steps|.*_tuning|enable_(quanted_input|torch_compile|alg_ext|adam)|low_[cg]pu.*",
             r"disable_opt_rtn|observer.*|pad_token_id|cache_block_outputs|(scale|zp)_dtype|train_bs|momentum",
+            r"v2|v2_.*|gptaq.*|hyb_act|hessian.*|fail_?safe.*|mock_quantization|offload.*|vram.*|gc_mode|duo_scaling",
+            r"calib.*|.*_calib(ration)?.*|scale_search.*|pack_impl|auto_clip|enable_deterministic.*|to_quant_block.*",
         )
     )
-)
-_ABOUT_WEIGHTS = re.compile(
-    r"weight|scal|zero|offset|bias|pack|format|fmt|layout|order|permut|shuffl|swizzl|interleav|transpos"
-    r"|rotat|hadamard|transform|spinquant|quarot|smooth|spars|lora|adapter|codebook|lut|outlier|semantic"
 )
 _OFF: tuple[object, ...] = (None, False, "", [], {})
 
@@ -44,11 +41,7 @@ def _sections(settings: Settings) -> Iterator[Mapping[str, Any]]:
 
 
 def check(settings: Settings, headers: Headers, family: str, known: Known) -> None:
-    """Refuse a value that the reader does not read, and an unknown key whose name speaks of the weights.
-
-    Any other unknown key gets a notice.
-    """
-    unknown = set()
+    """Refuse a value that the reader does not read, and a key that is not known to leave weights alone."""
     for key, value in (item for section in _sections(settings) for item in section.items()):
         if key in known:
             allowed = known[key]
@@ -56,11 +49,4 @@ def check(settings: Settings, headers: Headers, family: str, known: Known) -> No
             if value is not None and allowed is not None and plain not in allowed:
                 raise headers.unsupported(f"{family} with the {key} {value}")
         elif value not in _OFF and not _HARMLESS.fullmatch(key):
-            if _ABOUT_WEIGHTS.search(key):
-                raise headers.unsupported(f"{family} with `{key}`, which may change what its weights mean")
-            unknown.add(key)
-    if unknown:
-        notice(
-            f"mlxq does not know these settings of the {family} checkpoint, and reads it without them: "
-            f"{', '.join(sorted(unknown))}."
-        )
+            raise headers.unsupported(f"{family} with `{key}`, which may change what its weights mean")

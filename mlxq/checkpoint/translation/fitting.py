@@ -13,8 +13,9 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxq.checkpoint.architecture import Config, model_builder, sanitize, summary
+from mlxq.checkpoint.facts import text_config
 from mlxq.checkpoint.translation import names
-from mlxq.checkpoint.translation.ignored import differences
+from mlxq.checkpoint.translation.differences import Difference, differences
 from mlxq.checkpoint.translation.names import Shapes, Step, Tensors
 from mlxq.checkpoint.translation.settings import (
     TIE,
@@ -23,7 +24,6 @@ from mlxq.checkpoint.translation.settings import (
     resolve,
     respell,
     retyped,
-    text_of,
     with_tie,
 )
 from mlxq.checkpoint.translation.ties import Same, Tie, ties
@@ -55,13 +55,23 @@ class Translation:
     constants: re.Pattern[str] | None = None
     """Parameters that mlx-lm has and the checkpoint's model lacks. A bias gets zeros, a weight ones."""
     notes: tuple[str, ...] = ()
+    differences: tuple[Difference, ...] = ()
+
+    def correct(self, model: nn.Module) -> nn.Module:
+        """`model`, newly built by mlx-lm, changed to compute what transformers does."""
+        for difference in self.differences:
+            if difference.correct:
+                difference.correct(model)
+        return model.eval()
 
     def weights(self, model: nn.Module, tensors: Tensors) -> dict[str, mx.array]:
         """The lazy weights for `model`, which must be new, since some `sanitize()` remove modules."""
         tensors = self.tie.apply(tensors)
         weights = sanitize(model, {name: step(tensors) for name, step in self.steps.items()})
         shapes = _shapes(model)
-        predicts = any(count for key, count in text_of(self.config).items() if re.search("mtp|nextn", key))
+        predicts = any(
+            count for key, count in text_config(self.config).items() if re.search("mtp|nextn", key)
+        )
         last = max(names.block_of(name) or 0 for name in shapes)
         for name in weights.keys() - shapes.keys():
             beyond = predicts and (names.block_of(name) or 0) > last
@@ -145,8 +155,8 @@ class Translator:
                 if not misfits:
                     if resolved is None and self._resolved and not from_mlx:
                         self._unresolved = "with its defaults the weights do not fit"
-                    notes = [candidate.tie.note, *self._notes(resolved, used, config, model)]
-                    return replace(candidate, notes=tuple(filter(None, notes)))
+                    found = self._differences(config, model, tensors)
+                    return replace(candidate, notes=self._notes(candidate, found), differences=found)
                 failures.append((len(misfits), "; ".join(misfits[:3]) + "; and more" * (len(misfits) > 3)))
         if not failures:
             raise unbuilt[0]
@@ -167,7 +177,7 @@ class Translator:
     ) -> Iterator[Translation]:
         """The likeliest first: most checkpoints fit as they are."""
         constants = self._constants(config, used, resolved)
-        flag = resolved.tied if resolved else text_of(config).get(TIE, config.get(TIE))
+        flag = resolved.tied if resolved else text_config(config).get(TIE, config.get(TIE))
         for tie in ties(self._folder, self._stated, flag, tensors, same, lambda: self._has_head(config)):
             if tie.tied and config["model_type"] == "minicpm3":
                 continue  # mlx-lm scales its logits only on the way to a head of its own
@@ -179,7 +189,7 @@ class Translator:
                 yield Translation(settings, tie, steps, constants)
 
     def _constants(self, config: Config, used: set[str], resolved: Resolved | None) -> re.Pattern[str] | None:
-        text = text_of(config)
+        text = text_config(config)
         if (self._stated["model_type"], config["model_type"]) == ("olmo", "stablelm"):
             return re.compile(r"norm\.(weight|bias)$")
         if shared := text.get("num_kv_shared_layers"):  # mlx-lm's Gemma 3n has, and never uses, their keys
@@ -197,12 +207,28 @@ class Translator:
         embedding = names.embedding_of(shapes)
         return bool(names.head_of(shapes)) or not embedding or [*shapes.values()].count(shapes[embedding]) > 1
 
-    def _notes(
-        self, resolved: Resolved | None, used: set[str], config: Config, model: nn.Module
-    ) -> list[str]:
+    def _differences(self, config: Config, model: nn.Module, tensors: Tensors) -> tuple[Difference, ...]:
+        if not self._resolved or self._unresolved:
+            return ()
+        _, used = respell(self._config, self._fields, self._resolved)
+        return differences(self._resolved, self._fields, used, config, model, tensors)
+
+    def _notes(self, candidate: Translation, found: tuple[Difference, ...]) -> tuple[str, ...]:
+        """What the user is told of the translation. Refuses a model whose logits would be wrong."""
+        notes = [candidate.tie.note] if candidate.tie.note else []
         if self._unresolved:
-            return [
+            notes.append(
                 f"transformers cannot read config.json ({self._unresolved}), so absent settings take "
                 "mlx-lm's defaults, and those that mlx-lm ignores are not looked for."
-            ]
-        return differences(resolved, self._fields, used, config, model) if resolved else []
+            )
+        for difference in (difference for difference in found if not difference.correct):
+            if difference.limit == 0:
+                raise MlxqError(
+                    f"{self._folder}: mlx-lm {difference.text}, so it would compute another model. "
+                    "Use another runtime, or remove that setting from config.json if it is stale."
+                )
+            outcome = (
+                "the context ends there" if difference.limit else "the logits may differ from transformers'"
+            )
+            notes.append(f"mlx-lm {difference.text}, so {outcome}.")
+        return tuple(notes)

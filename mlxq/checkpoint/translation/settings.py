@@ -2,14 +2,18 @@
 
 import copy
 import dataclasses
+import inspect
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import MISSING, Field, dataclass
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from mlxq.checkpoint.architecture import Builder, Config, module_name
+from mlxq.checkpoint.facts import text_config
 from mlxq.checkpoint.translation.spellings import FILLING, OVERRIDING, required_value
 
 Fields = Mapping[str, Field[Any]]
@@ -17,11 +21,6 @@ Fields = Mapping[str, Field[Any]]
 TIE = "tie_word_embeddings"
 
 _SAME_MODEL = {"ministral": "mistral", "youtu": "youtu_llm", "gemma4_unified_text": "gemma4_text"}
-
-
-def text_of(config: Config) -> Config:
-    """The section that describes the language model."""
-    return text if isinstance(text := config.get("text_config"), dict) else config
 
 
 def _partial_rope(config: Config) -> Config | None:
@@ -68,6 +67,14 @@ class Resolved:
     defaults: Config
     """The settings that transformers' model reads, each with its default."""
     tied: bool
+    code: Path
+    """The folder of transformers' code for the model."""
+
+    def reads(self, key: str) -> bool:
+        """Whether transformers' model uses a setting. Its source tells, without an import of PyTorch."""
+        names = "|".join([key, *(alias for alias, name in self.aliases.items() if name == key)])
+        sources = [file.read_text() for file in self.code.glob("modeling_*.py")]
+        return key in self.defaults and any(re.search(names, source) for source in sources)
 
 
 def resolve(config: Config) -> Resolved | None:
@@ -91,7 +98,9 @@ def resolve(config: Config) -> Resolved | None:
         field.name: field.default for field in dataclasses.fields(text) if field.default is not MISSING
     }
     tied = getattr(whole, TIE, getattr(text, TIE, False))
-    return Resolved(text.to_dict(), text.attribute_map, defaults, bool(tied))
+    return Resolved(
+        text.to_dict(), text.attribute_map, defaults, bool(tied), Path(inspect.getfile(type(text))).parent
+    )
 
 
 def fields_read(build: Builder, config: Config) -> Fields:
@@ -103,7 +112,7 @@ def fields_read(build: Builder, config: Config) -> Fields:
         homes = [sys.modules.get(kind.__module__) for kind in build.model_class.__mro__]
         names = [value for home in homes if home for value in vars(home).values()]
         modules = [m for m in names if isinstance(m, ModuleType) and hasattr(m, "ModelArgs")]
-        inner = module_name(str(text_of(config).get("model_type")))
+        inner = module_name(str(text_config(config).get("model_type")))
         classes = [m.ModelArgs for m in [m for m in modules if m.__name__ == inner] or modules]
         classes += [kind for kind in names if isinstance(kind, type) and "Vision" not in kind.__name__]
     found = (
@@ -130,7 +139,7 @@ def respell(config: Config, fields: Fields, resolved: Resolved | None) -> tuple[
     Without `resolved`, an absent key keeps mlx-lm's default. No key of the file is removed.
     """
     config = copy.deepcopy(config)
-    text = text_of(config)
+    text = text_config(config)
     # A wrapper's config may state the tie for its text model.
     tie = {TIE: resolved.tied} if resolved else {TIE: config[TIE]} if TIE in config else {}
     values = _Watched(tie | text | (resolved.values if resolved else {}))
@@ -164,5 +173,5 @@ def respell(config: Config, fields: Fields, resolved: Resolved | None) -> tuple[
 def with_tie(config: Config, tied: bool) -> Config:
     """The config with the flag in each place where a loader may look for it."""
     config = copy.deepcopy(config)
-    config[TIE] = text_of(config)[TIE] = tied
+    config[TIE] = text_config(config)[TIE] = tied
     return config

@@ -7,8 +7,9 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxq.checkpoint.architecture import Config
+from mlxq.checkpoint.facts import text_config
 from mlxq.checkpoint.translation.names import Tensors, embedding_name, embedding_of, head_of
-from mlxq.checkpoint.translation.settings import TIE, text_of
+from mlxq.checkpoint.translation.settings import TIE
 from mlxq.errors import MlxqError
 
 Same = Callable[[str, str], bool | None]
@@ -61,7 +62,7 @@ def ties(
     if flag is False and can_untie:
         yield Tie(False)
         return
-    claimed, note = bool(stated.get(TIE, text_of(stated).get(TIE))), None
+    claimed, note = bool(stated.get(TIE, text_config(stated).get(TIE))), None
     if (equal := same(head, embedding)) is None:
         equal = claimed or not can_untie
         note = f"{head} is not downloaded yet, and is taken to repeat the embedding." if equal else None

@@ -8,6 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxq.checkpoint.facts import text_config
 from mlxq.checkpoint.readers.contents import float_config
 from mlxq.checkpoint.shards import ShardWriter
 from mlxq.checkpoint.source import Source
@@ -87,7 +88,7 @@ class Container:
         }
         config.pop("_name_or_path", None)
         if self.layers.heads:
-            for part in (config, config.get("text_config") or config):
+            for part in (config, text_config(config)):
                 part["tie_word_embeddings"] = False
         for name, data in (("config.json", config), (self.writer.SETTINGS_FILE, settings)):
             (folder / name).write_text(json.dumps(data, indent=2) + "\n")
