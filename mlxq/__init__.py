@@ -15,18 +15,18 @@ from mlxq.errors import MlxqError
 from mlxq.version import __version__
 
 if TYPE_CHECKING:
-    from mlxq.jobs.evaluate import evaluate
-    from mlxq.jobs.export import export
-    from mlxq.jobs.inspect import inspect
-    from mlxq.jobs.ladder import ladder
-    from mlxq.jobs.plan import plan
-    from mlxq.jobs.publish import publish
-    from mlxq.jobs.quantize import quantize
-    from mlxq.jobs.quantize_module import quantize_module
-    from mlxq.jobs.recipes import recipes
-    from mlxq.jobs.run import chat, generate, serve
-    from mlxq.jobs.search import search
-    from mlxq.jobs.verify import verify
+    from mlxq.api.evaluate import evaluate
+    from mlxq.api.export import export
+    from mlxq.api.ladder import ladder
+    from mlxq.api.plan import plan
+    from mlxq.api.publish import publish
+    from mlxq.api.quantize import quantize
+    from mlxq.api.quantize_module import quantize_module
+    from mlxq.api.recipes import recipes
+    from mlxq.api.run import chat, generate, serve
+    from mlxq.api.search import search
+    from mlxq.api.verify import verify
+    from mlxq.exporting.inspect import inspect
 
 __all__ = [
     "MlxqError",
@@ -47,11 +47,11 @@ __all__ = [
     "verify",
 ]
 
-_JOBS = {"chat": "run", "generate": "run", "serve": "run"}
-"""The functions that live in a job of another name."""
+_FILES = {"chat": "run", "generate": "run", "serve": "run"}
+"""The functions that live in a file of another name."""
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'mlxq' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"mlxq.jobs.{_JOBS.get(name, name)}"), name)
+    return getattr(importlib.import_module(f"mlxq.api.{_FILES.get(name, name)}"), name)

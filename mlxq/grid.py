@@ -6,6 +6,9 @@ from typing import Any
 
 AFFINE_BITS = (1, 2, 3, 4, 5, 6, 8)
 AFFINE_GROUPS = (32, 64, 128)
+MLX_BITS = (2, 3, 4, 5, 6, 8)
+"""The affine widths that stock MLX runs."""
+GPTQ_BITS = (2, 3, 4, 8)
 FLOAT_MODES = {"mxfp4": (4, 32), "nvfp4": (4, 16), "mxfp8": (8, 32)}
 """The only (bits, group size) of each floating-point mode."""
 

@@ -63,6 +63,11 @@ class Layout:
     others: tuple[TensorInfo, ...] = ()
 
     @property
+    def has_experts(self) -> bool:
+        """Whether a module is a stack of routed experts."""
+        return any(module.role == "experts" and len(module.shape) > 2 for module in self.modules)
+
+    @property
     def size(self) -> int:
         """The number of weights in the model."""
         return sum(m.size for m in self.modules) + sum(t.size for t in self.others)

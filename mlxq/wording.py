@@ -75,3 +75,9 @@ class Summarized(dict[str, Any]):
 
     def __str__(self) -> str:
         return super().__repr__()
+
+
+def summary(error: BaseException, limit: int = 300) -> str:
+    """Another library's error on one line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else text[:limit] + "..."

@@ -43,9 +43,10 @@ write(name, pathlib.Path(folder), random=changes != "{}")
 RUN = """
 import pathlib, sys
 import mlx.core as mx, psutil
-from mlxq.cli import hide_torch, main
+from mlxq.cli import hide_torch
+from mlxq.cli import main
 hide_torch(sys.argv[2:])
-import mlxq.jobs.quantize
+import mlxq.api.quantize
 start = psutil.Process().memory_info().rss
 main(sys.argv[2:], standalone_mode=False)
 on_gpu = mx.default_device() == mx.gpu

@@ -17,14 +17,14 @@ from mlx_lm.utils import dequantize_model
 
 import mlxq
 from mlxq.device.kernels import cpu_kernels
-from mlxq.walk.modules import twin
+from mlxq.walk.modules import shared_copy
 
 BITS = 3
 
 
 def compare(name: str, model: nn.Module, forward: Callable[..., mx.array], seen: list, unseen: list) -> float:
     """Print both errors, over the output's energy, and return their ratio."""
-    plain, ours = twin(model), twin(model)
+    plain, ours = shared_copy(model), shared_copy(model)
     nn.quantize(plain, 64, BITS)
     mlxq.quantize_module(ours, {"*": BITS}, seen, forward=forward)
     outputs = []

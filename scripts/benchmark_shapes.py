@@ -25,10 +25,10 @@ def run_gptq(source: Path, output: Path, tokens: int) -> dict[str, float]:
     from mlx_lm.quant.gptq import gptq_quantize
     from mlx_lm.utils import load, save
 
-    from mlxq.checkpoint.source import Source
+    from mlxq.corpus.calibration import calibration_text
     from mlxq.device import on_cpu
-    from mlxq.device.blas import use_openblas
-    from mlxq.jobs.inputs import calibration_text
+    from mlxq.source.checkpoint import Source
+    from mlxq.upstream.blas import use_openblas
 
     windows = calibration_text(Source(source), (), tokens, {}).given
     model, tokenizer, config = load(str(source), return_config=True)

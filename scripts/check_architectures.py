@@ -35,9 +35,9 @@ from mlx_lm.models.cache import make_prompt_cache
 from reference_models import TOKENS, VARIANTS, model_types, other_settings, save_reference
 
 import mlxq
-from mlxq.checkpoint.architecture import summary
-from mlxq.checkpoint.opening import open_model
-from mlxq.checkpoint.source import Source
+from mlxq.source.checkpoint import Source
+from mlxq.source.opening import open_model
+from mlxq.wording import summary
 
 QUICK = (
     *("llama", "llama4", "mistral3", "mixtral", "qwen2", "qwen3_moe", "qwen3_5_moe", "qwen3_vl", "gemma3"),

@@ -76,9 +76,9 @@ def write_reference(source: Path, export: Path, folder: Path) -> None:
     """The source in float32, with the export's weights as mlxq reads them."""
     import mlx.core as mx
 
-    from mlxq.checkpoint.readback import read_back
-    from mlxq.checkpoint.source import Source
+    from mlxq.evaluation.readback import read_back
     from mlxq.packing import take_packed
+    from mlxq.source.checkpoint import Source
 
     original = Source(source)
     tensors, grids = read_back(Source(export))

@@ -144,7 +144,7 @@ def compare(root: Path, only: str) -> None:
     import mlx.core as mx
 
     import mlxq
-    from mlxq.checkpoint.source import Source
+    from mlxq.source.checkpoint import Source
 
     def error(found: mx.array, expected: mx.array) -> float:
         worst = mx.abs(found.astype(mx.float32) - expected).max() / (mx.abs(expected).max() * 2**-7)

@@ -12,19 +12,20 @@ import numpy as np
 from measuring import DENSE
 
 import mlxq
-from mlxq.checkpoint.architecture import load_tokenizer
-from mlxq.checkpoint.source import Source
 from mlxq.corpus.batches import calibration_batches
-from mlxq.corpus.tokens import EVALUATION_FILE, WINDOW, read_documents, to_windows
+from mlxq.corpus.calibration import calibration_text
+from mlxq.corpus.documents import read_documents
+from mlxq.corpus.tokens import EVALUATION_FILE, to_windows
 from mlxq.device.kernels import cpu_kernels, probabilities
 from mlxq.grid import Grid
-from mlxq.jobs.inputs import calibration_text
-from mlxq.methods.calibrated import calibrate
+from mlxq.methods.blockwise import calibrate
 from mlxq.progress import silent
 from mlxq.solvers import calibrated
-from mlxq.walk.budget import Budget
-from mlxq.walk.language import subject_of
-from mlxq.walk.resources import Resources
+from mlxq.source.architecture import load_tokenizer
+from mlxq.source.checkpoint import Source
+from mlxq.source.facts import WINDOW
+from mlxq.walk.budget import Budget, Resources
+from mlxq.walk.language import walkable_source
 from mlxq.walk.schedule import schedule
 
 TARGET = 0.8
@@ -37,11 +38,13 @@ def solve_alone(source: Source, grids: dict[str, Grid]) -> dict[str, mx.array]:
     """
     calibrated.REPAIR = 0.0
     with tempfile.TemporaryDirectory() as scratch:
-        windows = calibration_text(source, (), None, {}).windows(source, Path(scratch), silent)
-    traced = schedule(subject_of(source))
+        windows = calibration_text(source, (), None, {}).windows(
+            source, Resources(Budget.default(), Path(scratch)), silent
+        )
+    traced = schedule(walkable_source(source))
     batches = calibration_batches(source, windows, traced.batch_tokens)
     steps = calibrate(traced, batches, grids, {}, Resources(Budget.default()), silent)
-    return {path: found.packed.decode() for step in steps for path, found in step.rounded.items()}
+    return {path: found.packed.decode() for step in steps for path, found in step.modules.items()}
 
 
 def main() -> int:
@@ -51,7 +54,7 @@ def main() -> int:
     parser.add_argument("--bits", type=int, default=3, help="the same in every trial")
     arguments = parser.parse_args()
     source, grid = Source(arguments.model), Grid(arguments.bits)
-    harms, blocks = mlxq.search(arguments.model, target_bits=4.5).harms, schedule(subject_of(source))
+    harms, blocks = mlxq.search(arguments.model, target_bits=4.5).harms, schedule(walkable_source(source))
     inside = [path for path in harms if blocks.owners[path] and path not in blocks.excluded]
     paths = random.Random(0).sample(inside, arguments.trials)
     weights = solve_alone(source, dict.fromkeys(paths, grid))

@@ -60,8 +60,8 @@ def main() -> int:
         return 0
 
     import mlxq
-    from mlxq.checkpoint.source import Source
-    from mlxq.jobs.inputs import calibration_text
+    from mlxq.corpus.calibration import calibration_text
+    from mlxq.source.checkpoint import Source
 
     folder.mkdir(parents=True, exist_ok=True)
     windows = calibration_text(Source(model), (), None, {}).given

@@ -23,11 +23,11 @@ from mlx_lm.quant.dwq import dwq_quantize
 from mlx_lm.utils import load_model
 
 import mlxq
-from mlxq.checkpoint.location import locate
-from mlxq.checkpoint.report import RECIPE, REPORT, Report
 from mlxq.device import on_cpu
 from mlxq.device.kernels import cpu_kernels
+from mlxq.output.report import RECIPE, REPORT, Report
 from mlxq.packing import unpack
+from mlxq.source.location import locate
 
 BATCH = 2  # At DWQ's own 4, a model of 135M weights takes 21 GB on a CPU.
 

@@ -42,7 +42,7 @@ def measure(label: str, *arguments: object, python: str = sys.executable) -> Cos
 
 def local_copy(model: str) -> Path:
     """The folder of a model, downloaded first so that no timing includes that."""
-    from mlxq.checkpoint.location import locate
+    from mlxq.source.location import locate
 
     location = locate(model)
     location.fetch([name for name in location.files if name.endswith(".safetensors")])

@@ -11,8 +11,8 @@ import pytest
 from huggingface_hub import constants, hf_api
 from standin_hub import standin_hub
 
-from mlxq.checkpoint import remote
 from mlxq.device import on_cpu
+from mlxq.output import remote
 
 if on_cpu():  # it would call the C++ compiler for every fused kernel
     os.environ.setdefault("MLX_DISABLE_COMPILE", "1")

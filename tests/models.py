@@ -9,7 +9,7 @@ from mlx.utils import tree_flatten
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
-from mlxq.checkpoint.architecture import model_builder
+from mlxq.source.architecture import model_builder
 
 VOCABULARY = 320
 TEMPLATE = (

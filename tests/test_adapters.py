@@ -9,7 +9,7 @@ import pytest
 from models import BASE, MOE, contents, write_tokenizer
 
 import mlxq
-from mlxq.checkpoint.source import Source
+from mlxq.source.checkpoint import Source
 
 torch = pytest.importorskip("torch")
 peft = pytest.importorskip("peft")

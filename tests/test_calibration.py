@@ -9,12 +9,11 @@ import pytest
 from models import contents, make_model, make_own_model
 
 import mlxq
-from mlxq.checkpoint.architecture import load_tokenizer
-from mlxq.checkpoint.source import Source
 from mlxq.corpus import tokens
 from mlxq.device.kernels import cpu_kernels
-from mlxq.jobs.calibration import prepare_calibration
-from mlxq.jobs.inputs import Options
+from mlxq.methods.protocol import Request, method_named
+from mlxq.source.architecture import load_tokenizer
+from mlxq.source.checkpoint import Source
 
 
 def float_model(source, weights=()):
@@ -37,8 +36,8 @@ def float_model(source, weights=()):
 def test_the_default_tokens_grow_with_experts(tmp_path, notices, experts, method, characters, expected):
     folder = make_model(tmp_path / "m", "qwen3_moe", num_experts=experts, num_hidden_layers=1)
     (text := tmp_path / "text.txt").write_text("abc " * (characters // 4))
-    options = Options(method, [text] if characters else ())
-    calibration = prepare_calibration(Source(folder), mlxq.plan(folder, "4bit"), None, options)
+    request = Request(Source(folder), None, method_named(method), [text] if characters else ())
+    calibration = request.method(request, mlxq.plan(folder, "4bit"))
     assert calibration.text.given.size == expected and "fewer" not in notices()
 
 

@@ -11,8 +11,8 @@ from markdown_it import MarkdownIt
 from models import make_model
 
 import mlxq
-from mlxq.presentation.card import write_card
-from mlxq.presentation.family import write_family
+from mlxq.output.card.family import write_family
+from mlxq.output.card.file import write_card
 
 RECIPE = {"*": 4, "@experts": 2, "model.layers.1.mlp.switch_mlp.up_proj": 3, "lm_head": 8}
 SOURCE_CARD = (

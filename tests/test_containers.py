@@ -214,7 +214,7 @@ def test_a_ternary_model_is_exported_without_loss(tmp_path):
     assert all(np.array_equal(found, floats(own[f"{layer}.weight"])) for layer, found in weights.items())
 
 
-class Stop(Exception):
+class Linears(Exception):
     pass
 
 
@@ -230,9 +230,9 @@ def test_calibration_is_the_default_helps_and_goes_on_after_a_stop(tmp_path, not
 
         def stop(name, done, total, stage=stage):
             if name == stage and done > total / 2:
-                raise Stop
+                raise Linears
 
-        with pytest.raises(Stop):
+        with pytest.raises(Linears):
             export(source, progress=stop, **options)
         assert not (tmp_path / "export").exists()
     assert contents(export(source, **options)) == contents(whole)

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from models import make_model
 
 from mlxq import MlxqError
-from mlxq.checkpoint.architecture import load_tokenizer
 from mlxq.corpus import documents
 from mlxq.corpus.documents import read_documents
 from mlxq.corpus.records import to_document
 from mlxq.corpus.tokens import as_text, render
+from mlxq.source.architecture import load_tokenizer
 from mlxq.textfile import read_text
 
 CHAT = [{"role": "user", "content": "Grüß dich"}, {"role": "assistant", "content": "Hallo"}]

@@ -15,21 +15,24 @@ from models import contents, make_model, ternary
 from test_sharding import two_free_ports
 
 import mlxq
-from mlxq.checkpoint.shards import ShardWriter
-from mlxq.checkpoint.source import Source
 from mlxq.corpus.selfwritten import BLANK
 from mlxq.device.kernels import cpu_kernels
-from mlxq.distil import optimizer, stages, trainer, writing
-from mlxq.distil.student import Student
-from mlxq.distil.text import lay_out
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
-from mlxq.jobs import distillation, inputs
-from mlxq.jobs import stages as costs
-from mlxq.jobs.rounding import Rounder
-from mlxq.jobs.stages import Shapes
 from mlxq.layout import Layout, ModuleInfo
-from mlxq.recipe import read_recipe
+from mlxq.methods.calibrated import Calibrated
+from mlxq.methods.distilled import costs, optimizer, trainer
+from mlxq.methods.distilled import method as distillation
+from mlxq.methods.distilled import sampling as writing
+from mlxq.methods.distilled import session as stages
+from mlxq.methods.distilled.student import Student
+from mlxq.methods.distilled.text import lay_out
+from mlxq.methods.protocol import Request
+from mlxq.output.results import Result, Solved
+from mlxq.output.shards import ShardWriter
+from mlxq.packing import take_packed
+from mlxq.recipe import make_plan, read_recipe
+from mlxq.source.checkpoint import Source
 from mlxq.walk.budget import Budget
 
 RECIPE = {"*": {"bits": 2, "group_size": 32}, "@embedding": {"bits": 4, "group_size": 32}}
@@ -61,18 +64,22 @@ def distil(model, output, recipe=RECIPE, **options):
 def copied_from(start):
     """In place of calibration, which takes most of a test's time, and gives other bytes on several ranks."""
 
-    def write_calibrated(self, *_):
+    def run(self, done, *_):
         tensors, report = weights(start), json.loads((start / "mlxq-report.json").read_text())
-        for name in [name for name in tensors if name not in self.writer]:
-            self.writer.write(name, tensors[name])
-        self.writer.commit({"modules": report["modules"]})
+        yield Result(
+            {
+                path: Solved(take_packed(tensors, path, done.grids[path]), module["solver"], module["error"])
+                for path, module in report["modules"].items()
+                if path in self.modules and f"{path}.weight" not in done
+            }
+        )
 
-    return write_calibrated
+    return run
 
 
 @pytest.fixture
 def same_start(made, monkeypatch):
-    monkeypatch.setattr(Rounder, "write_calibrated", copied_from(made[0] / "start"))
+    monkeypatch.setattr(Calibrated, "run", copied_from(made[0] / "start"))
 
 
 def weights(folder):
@@ -245,8 +252,8 @@ def test_training_takes_the_memory_that_was_estimated(tmp_path, stand_ins):
 
     before, budget = mx.get_active_memory(), Budget.default()
     distil(source, tmp_path / "out", distil_tokens=512, progress=progress)
-    shapes = Shapes(mlxq.plan(source, RECIPE), {"max_position_embeddings": WINDOW}, 256)
-    stated = shapes.distilling(budget, 512).memory
+    model = costs.TrainingCostModel(mlxq.plan(source, RECIPE), {"max_position_embeddings": WINDOW}, 512)
+    stated = model.training_cost(budget).memory
     assert stated / 4 < max(peaks) - before <= stated
 
 
@@ -270,7 +277,7 @@ def test_the_model_writes_what_the_text_lacks_however_it_is_batched(made, same_s
     options = {"calibration": tmp_path / "own.txt", "distil_tokens": 1024}
     record = distil(root / "source", tmp_path / "out", **options)["distillation"]
     shutil.rmtree(tmp_path / "out")
-    monkeypatch.setattr(writing, "writing_sizes", lambda *_: (3, 0))
+    monkeypatch.setattr(writing, "sampling_sizes", lambda *_: (3, 0))
     distil(root / "source", tmp_path / "out", **options)
     assert 400 < record["written_tokens"] < 1024 and record["kl_after"] < record["kl_before"]
     assert texts[0].min() >= 0 and len(np.unique(texts[0])) > 200
@@ -304,10 +311,11 @@ def test_a_model_that_loses_nothing_is_not_trained(tmp_path, notices, edit, reci
     ],
 )
 def test_a_cpu_gives_a_large_model_fewer_default_tokens(monkeypatch, cpu, rows, recorded, asked, expected):
-    monkeypatch.setattr(inputs, "on_cpu", lambda: cpu)
+    monkeypatch.setattr(distillation, "on_cpu", lambda: cpu)
     recipe = read_recipe({"*": 2, "$distillation": {"tokens": recorded}}) if recorded else None
-    options = inputs.Options("distilled", distil_tokens=asked)
-    assert inputs.training_tokens(Layout((ModuleInfo("w", (rows, 1024)),)), recipe, options) == expected
+    request = Request(None, recipe, distillation.Distilled, distil_tokens=asked)
+    plan = make_plan(read_recipe({"*": 2}), Layout((ModuleInfo("w", (rows, 1024)),)))
+    assert distillation.Distilled(request, plan).training_tokens == expected
 
 
 def test_a_count_of_tokens_must_be_positive(made, tmp_path):
@@ -316,5 +324,5 @@ def test_a_count_of_tokens_must_be_positive(made, tmp_path):
 
 
 if __name__ == "__main__":  # a rank of test_two_ranks_train_as_one_does
-    distillation.STEP_TOKENS, trainer.CHECKS, Rounder.write_calibrated = 256, 4, copied_from(Path("start"))
+    distillation.STEP_TOKENS, trainer.CHECKS, Calibrated.run = 256, 4, copied_from(Path("start"))
     distil("source", "shared")

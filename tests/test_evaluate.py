@@ -10,11 +10,11 @@ from mlx_lm.models.cache import make_prompt_cache
 from models import ARCHITECTURES, BASE, make_model
 
 import mlxq
-from mlxq.checkpoint.opening import LazyModel
-from mlxq.checkpoint.source import Source
-from mlxq.measure import outputs
+from mlxq.evaluation import predictions as outputs
+from mlxq.source.checkpoint import Source
+from mlxq.source.opening import LazyModel
 from mlxq.walk.hooks import intercepted
-from mlxq.walk.language import Ends, block_sites
+from mlxq.walk.language import EmbedAndHead, block_sites
 
 TEXT = "".join(f"Line {i} of a text that is long enough for three windows.\n" for i in range(28))
 EXPERTS = {"moe_intermediate_size": 64, "n_routed_experts": 4, "num_experts_per_tok": 2}
@@ -112,7 +112,7 @@ def test_chunks_groups_and_pieces_give_the_logits_of_whole_windows(tmp_path, mon
     expected = (model := source.load())(mx.array(windows), cache=make_prompt_cache(model)).flatten(0, 1)
     monkeypatch.setattr(outputs, "_BATCH_TOKENS", 14)
     monkeypatch.setattr(outputs, "_PIECE_BYTES", 4 * 320 * 30)
-    pieces = list(outputs.Reader(model, None).read(LazyModel.of(source), windows, lambda _: None).logits())
+    pieces = list(outputs.Predictor(model, None).read(LazyModel.of(source), windows, lambda _: None).logits())
     assert list(map(len, pieces)) == [30, 30, 20]
     assert mx.abs(mx.concatenate(pieces) - expected).max() < 1e-3
 
@@ -121,7 +121,7 @@ def test_rows_follow_from_the_last_block_s_streams_and_leave_them_alone(tmp_path
     model, last = Source(make_model(tmp_path, "gemma3n", dtype=mx.float32, **STREAMS["gemma3n"])).load(), []
     with intercepted(block_sites(model)[-1:], lambda _, call: last.append(call.run()) or mx.array(last[0])):
         expected = model(mx.arange(10).reshape(2, 5), cache=make_prompt_cache(model)).flatten(0, 1)
-    ends = Ends(model)
+    ends = EmbedAndHead(model)
 
     def total(states):
         return ends.logits(ends.rows(states)).square().mean()
@@ -137,7 +137,7 @@ def test_rows_follow_from_the_last_block_s_streams_and_leave_them_alone(tmp_path
 def test_gradients_through_a_head_that_reads_more_are_refused_at_once(tmp_path, architecture):
     source = make_model(tmp_path, architecture, **STREAMS[architecture])
     with pytest.raises(mlxq.MlxqError, match="head reads more"):
-        Ends(Source(source).load()).check_rows()
+        EmbedAndHead(Source(source).load()).check_rows()
 
 
 def test_kl_by_position_does_not_depend_on_the_memory_and_stays_in_the_card(tmp_path):

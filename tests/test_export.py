@@ -12,11 +12,11 @@ from models import make_model
 
 import mlxq
 from mlxq import MlxqError
-from mlxq.checkpoint.location import locate
-from mlxq.checkpoint.readers.contents import Contents
-from mlxq.checkpoint.source import Source, is_export
 from mlxq.cli import main
 from mlxq.solvers import tq
+from mlxq.source.checkpoint import Source, is_export
+from mlxq.source.location import locate
+from mlxq.source.readers.contents import Contents
 
 SIGNS = np.array([1 if sign == "+" else -1 for sign in "+-+-++-+--+-++-+--+-+--+-++-+--+"])
 POSITIVE = [0.128395, 0.388048, 0.656759, 0.942340, 1.256231, 1.618046, 2.069017, 2.732590]

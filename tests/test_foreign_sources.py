@@ -14,10 +14,10 @@ from models import make_model
 
 import mlxq
 from mlxq import MlxqError
-from mlxq.checkpoint.architecture import load_stock
-from mlxq.checkpoint.location import Location, locate
-from mlxq.checkpoint.source import Source
 from mlxq.grid import Grid
+from mlxq.source.architecture import load_stock
+from mlxq.source.checkpoint import Source
+from mlxq.source.location import Location, locate
 
 UP = "model.layers.0.mlp.up_proj"
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
@@ -272,7 +272,7 @@ def test_a_hub_model_is_planned_from_headers_and_checked_once_downloaded(tmp_pat
     expected, location = Source(plain).weights(), replace(locate(folder), repo="org/name")
     header = location.header("model.safetensors")
     shutil.move(folder / "model.safetensors", tmp_path)
-    monkeypatch.setattr("mlxq.checkpoint.source.locate", lambda *_: location)
+    monkeypatch.setattr("mlxq.source.checkpoint.locate", lambda *_: location)
     monkeypatch.setattr(Location, "header", lambda *_: header)
     monkeypatch.setattr(Location, "fetch", lambda *_: shutil.copy(tmp_path / "model.safetensors", folder))
     source = Source("org/name")

@@ -10,8 +10,8 @@ from models import make_model
 
 import mlxq
 from mlxq import MlxqError
-from mlxq.checkpoint.source import Source
 from mlxq.cli import main
+from mlxq.source.checkpoint import Source
 
 MANIFESTS = {"int8": "model-int8.manifest.json", "tq4_1s": "manifest.json"}
 MATRICES, VECTORS, ROWS = 81_920, 192, 1_216

@@ -9,16 +9,20 @@ import mlxq
 
 ROWS = [
     {"cli"},
-    {"jobs"},
-    {"methods", "distil"},
-    {"measure"},
-    {"presentation", "runtime"},
+    {"api"},
+    {"exporting"},
+    {"pipeline"},
+    {"searching"},
+    {"methods"},
+    {"evaluation"},
+    {"output", "runtime"},
     {"corpus"},
     {"walk"},
-    {"checkpoint"},
+    {"source"},
     {"solvers"},
     {"recipe", "device"},
-    {"packing", "layout", "textfile"},
+    {"upstream"},
+    {"packing", "layout", "textfile", "disk", "environment", "arguments"},
     {"grid", "errors", "progress", "version", "wording"},
 ]
 ROOT = Path(mlxq.__file__).parent

@@ -12,9 +12,9 @@ from huggingface_hub import ModelCard
 from models import contents, make_model
 
 import mlxq
-from mlxq.checkpoint.scratch import scratch_folder
-from mlxq.checkpoint.source import sha256
 from mlxq.cli import main
+from mlxq.disk import scratch_folder
+from mlxq.source.checkpoint import sha256
 
 pytestmark = pytest.mark.filterwarnings("ignore:Use 'content=:DeprecationWarning")  # within huggingface_hub
 
@@ -175,7 +175,7 @@ def test_a_name_cannot_steer_the_terminal(source, tmp_path):
 
 
 def test_the_scratch_folder_of_a_killed_process_goes_with_the_next_run(tmp_path, monkeypatch):
-    code = "import os; from mlxq.checkpoint.scratch import *\nwith scratch_folder(): os.kill(os.getpid(), 9)"
+    code = "import os; from mlxq.disk import *\nwith scratch_folder(): os.kill(os.getpid(), 9)"
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with scratch_folder() as in_use:
         subprocess.run([sys.executable, "-c", code], env=os.environ | {"TMPDIR": str(tmp_path)})

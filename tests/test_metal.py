@@ -36,7 +36,7 @@ def findings(folder, code, **environment):
 
 def test_a_cast_on_a_lazy_read_is_found(tmp_path):
     code = """
-from mlxq.checkpoint.source import Source
+from mlxq.source.checkpoint import Source
 cast = lambda array: array.astype(mx.float32).astype(array.dtype)
 Source.read_all = lambda self, skip: ((n, cast(a)) for n, a in self.weights().items())
 mlxq.quantize(make_model(Path("m")), "4bit", "out", method="rtn")

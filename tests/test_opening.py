@@ -12,7 +12,7 @@ from mlx_lm.utils import load_model
 from models import contents, make_model
 
 import mlxq
-from mlxq.checkpoint.opening import open_model
+from mlxq.source.opening import open_model
 
 TOKENS = mx.arange(40)[None] * 7
 ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from mlxq.errors import MlxqError
-from mlxq.presentation.bitmap import bit_map_png, bit_map_text
-from mlxq.presentation.plot import plot_evaluations
+from mlxq.output.card.bitmap import bit_map_png, bit_map_text
+from mlxq.output.card.plot import plot_evaluations
 
 BITS = {
     "lm_head": 8,

@@ -12,9 +12,9 @@ from models import make_model
 from standin_hub import TOKEN
 
 import mlxq
-from mlxq.checkpoint import shards
 from mlxq.cli import main
-from mlxq.jobs.publish import check_destination
+from mlxq.output import shards
+from mlxq.output.publishing import check_destination
 
 REPO = "me/tiny-4bit"
 

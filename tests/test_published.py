@@ -12,8 +12,8 @@ import transformers
 from reference_models import TOKENS, save_reference
 
 import mlxq
-from mlxq.checkpoint.source import Source
 from mlxq.grid import Grid
+from mlxq.source.checkpoint import Source
 
 torch = pytest.importorskip("torch")
 

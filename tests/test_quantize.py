@@ -10,8 +10,8 @@ from mlx.utils import tree_flatten
 from models import ARCHITECTURES, contents, make_model, make_own_model, ternary
 
 import mlxq
-from mlxq.checkpoint import shards
 from mlxq.cli import main
+from mlxq.output import shards
 
 PROJECTIONS = [f"self_attn.{n}_proj" for n in "qkvo"] + [
     f"mlp.switch_mlp.{n}_proj" for n in ("gate", "up", "down")

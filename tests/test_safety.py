@@ -17,9 +17,9 @@ import pytest
 from models import contents, make_model, make_own_model
 
 import mlxq
-from mlxq.checkpoint.shards import ShardWriter, raw_bytes
-from mlxq.checkpoint.workspace import workspace
-from mlxq.jobs.longrun import long_run
+from mlxq.output.shards import ShardWriter, raw_bytes
+from mlxq.output.workspace import workspace
+from mlxq.pipeline.guards import long_run
 
 UP = "model.layers.1.mlp.up_proj"
 

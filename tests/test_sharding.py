@@ -14,9 +14,9 @@ import pytest
 from mixed_models import FORMATS, make_mixed
 
 import mlxq
-from mlxq.checkpoint.architecture import load_stock
-from mlxq.checkpoint.opening import open_model
 from mlxq.runtime.sharding import shard
+from mlxq.source.architecture import load_stock
+from mlxq.source.opening import open_model
 
 WIDE_GROUPS = [{"bits": 4, "group_size": 64, "mode": "affine"}]
 PROMPT = "a prompt that is long enough to sort the experts' rows"

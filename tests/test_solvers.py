@@ -7,15 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlxq.device import rounding
-from mlxq.device.blas import use_openblas
 from mlxq.grid import AFFINE_BITS, FLOAT_MODES, Grid
-from mlxq.measure.statistics import Inputs
-from mlxq.methods.calibrated import solve_team
+from mlxq.methods.blockwise import solve_linears
 from mlxq.packing import Packed, pack, take_packed, unpack
 from mlxq.solvers.calibrated import restore_gain, solve, trial_errors
 from mlxq.solvers.exact import fit_exact, is_exact
 from mlxq.solvers.hessian import factor
 from mlxq.solvers.plain import is_finite, overflows, relative_error, round_plain
+from mlxq.upstream.blas import use_openblas
+from mlxq.walk.statistics import LayerStats
 
 DTYPES = [mx.bfloat16, mx.float16, mx.float32]
 
@@ -144,7 +144,7 @@ def test_each_expert_gets_back_most_of_the_gain_that_rounding_took(grid):
     h = mx.stack([x.T @ x] * 3)
     rounded = solve(weight, h, None, grid).packed
     restored = take_packed(
-        solve_team({"w": weight}, Inputs(range(3), h, None, 0.01), {"w": grid}, {}, 1 << 20), "w", grid
+        solve_linears({"w": weight}, LayerStats(range(3), h, None, 0.01), {"w": grid}, {}, 1 << 20), "w", grid
     )
 
     def gain(packed):

@@ -14,10 +14,10 @@ from mlx_lm.models import gated_delta
 from models import contents, make_model, make_own_model
 
 import mlxq
-from mlxq.checkpoint import facts
 from mlxq.corpus.documents import read_documents
 from mlxq.device.gradients import with_gradients
-from mlxq.jobs.launch import rank_faults
+from mlxq.source import facts
+from mlxq.walk.cluster import rank_faults
 from mlxq.walk.ranks import Ranks
 
 

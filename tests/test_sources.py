@@ -10,10 +10,10 @@ import pytest
 from models import make_model
 
 import mlxq
-from mlxq.checkpoint.architecture import load_stock, load_tokenizer
-from mlxq.checkpoint.readers.lineage import lineage
-from mlxq.checkpoint.source import Source
-from mlxq.checkpoint.tensors import INDEX
+from mlxq.source.architecture import load_stock, load_tokenizer
+from mlxq.source.checkpoint import Source
+from mlxq.source.readers.lineage import lineage
+from mlxq.source.tensors import INDEX
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 249000\n"
 

@@ -10,10 +10,10 @@ from models import BASE, make_model
 from recipe_layouts import decoder
 
 import mlxq
-from mlxq.checkpoint import vlm
 from mlxq.grid import Grid
 from mlxq.layout import Layout, ModuleInfo
 from mlxq.recipe import folded_recipe, make_plan, read_recipe
+from mlxq.upstream import vlm
 
 TOWER = "model.visual.blocks.0.mlp.up_proj"
 

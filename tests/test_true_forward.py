@@ -8,7 +8,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from reference_models import TOKENS, WINDOW, YARN, save_reference
 
 import mlxq
-from mlxq.checkpoint.opening import open_model
+from mlxq.source.opening import open_model
 
 pytest.importorskip("torch")
 

@@ -7,7 +7,7 @@ import pytest
 from models import make_model
 
 import mlxq
-from mlxq.measure.sensitivity import Recorder
+from mlxq.walk.sensitivity import Recorder
 
 
 def test_a_covariance_is_not_ruled_by_one_token_and_is_damped_by_its_sample_size(tmp_path):

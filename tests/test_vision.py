@@ -11,7 +11,7 @@ from multimodal import FAMILIES, picture_inputs, save_smolvlm, save_with_transfo
 from PIL import Image
 
 import mlxq
-from mlxq.jobs import pictures
+from mlxq.methods import images as pictures
 
 torch = pytest.importorskip("torch")
 vlm = pytest.importorskip("mlx_vlm.utils")

@@ -6,19 +6,18 @@ import numpy as np
 import pytest
 from models import ARCHITECTURES, make_model
 
-from mlxq.checkpoint.source import Source
 from mlxq.grid import Grid
-from mlxq.measure.statistics import LOUDEST, PRIOR_TOKENS, map_inputs, shrunk
-from mlxq.methods.calibrated import calibrate
+from mlxq.methods.blockwise import calibrate
 from mlxq.progress import silent
 from mlxq.solvers.plain import round_plain
+from mlxq.source.checkpoint import Source
 from mlxq.walk.blocks import Walk
-from mlxq.walk.budget import Budget, expert_bytes
+from mlxq.walk.budget import Budget, Resources, expert_bytes
 from mlxq.walk.hooks import Site, intercepted
-from mlxq.walk.language import Ends, subject_of
-from mlxq.walk.resources import Resources
+from mlxq.walk.language import EmbedAndHead, walkable_source
 from mlxq.walk.schedule import schedule
-from mlxq.walk.subject import Batch, Subject
+from mlxq.walk.statistics import MAX_NORM_RATIO, PRIOR_TOKENS, map_layer_stats, shrunk
+from mlxq.walk.walkable import Batch, Walkable
 
 WINDOWS = mx.array(np.random.default_rng(0).integers(0, 320, (4, 24)))
 BATCHES = [Batch(WINDOWS[:1]), Batch(WINDOWS[1:3]), Batch(WINDOWS[3:])]
@@ -47,17 +46,17 @@ def flat(x):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_both_roles_equal_a_plain_forward_pass(tmp_path, architecture):
     source = Source(make_model(tmp_path, architecture))
-    traced, weights = schedule(subject_of(source)), source.weights()
-    inside = [path for path in traced.leaders if traced.owners[path]]
+    traced, weights = schedule(walkable_source(source)), source.weights()
+    inside = [path for path in traced.first_with_input if traced.owners[path]]
     rounded = {path: round_plain(weights[f"{path}.weight"], Grid(4, 32))[0] for path in inside}
     dense = [path for path in inside if weights[f"{path}.weight"].ndim == 2]
     (logits, theirs), (_, ours) = plain_pass(source, {}, dense), plain_pass(source, rounded, dense)
     for resources in (AMPLE, SCANT):
         walk, seen = Walk(traced, BATCHES, resources, dense, compare=True), []
-        ends = Ends(walk.weights.model)
+        ends = EmbedAndHead(walk.weights.model)
         with walk:
             walk.weights.rounded |= rounded
-            for stop in (stop for _ in walk for stop in walk.stops()):
+            for stop in (stop for _ in walk for stop in walk.linears()):
                 rows = [part for piece in stop.rows([0], False) for part in piece]
                 for path in stop.weights:
                     seen.append(path)
@@ -74,7 +73,7 @@ def test_both_roles_equal_a_plain_forward_pass(tmp_path, architecture):
 
 def weighted_moments(x, source, weights):
     energy = (x * x).sum(1)
-    weights = weights * np.minimum(1, LOUDEST * np.median(energy) / energy)
+    weights = weights * np.minimum(1, MAX_NORM_RATIO * np.median(energy) / energy)
     return x.T @ (x * weights[:, None]), x.T @ ((source - x) * weights[:, None])
 
 
@@ -92,11 +91,11 @@ def test_an_experts_statistics_are_those_of_its_tokens_weighted_by_the_router(tm
     def neurons(x, gate, up):
         return x @ gate.T / (1 + np.exp(-x @ gate.T)) * (x @ up.T)
 
-    with Walk(schedule(subject_of(source)), BATCHES, SCANT, [down], compare=True) as walk:
+    with Walk(schedule(walkable_source(source)), BATCHES, SCANT, [down], compare=True) as walk:
         walk.weights.rounded |= rounded
         next(stages := iter(walk))
-        (stop,) = walk.stops()
-        found = map_inputs(lambda inputs: inputs, stop, range(4), SCANT)
+        (stop,) = walk.linears()
+        found = map_layer_stats(lambda inputs: inputs, stop, range(4), SCANT)
         stages.close()
     assert list(stop.counts) == (scores > 0).sum(0).tolist() and len(found) == 4
     for e, inputs in enumerate(found):
@@ -107,8 +106,10 @@ def test_an_experts_statistics_are_those_of_its_tokens_weighted_by_the_router(tm
         )
         h, drift = weighted_moments(ours, theirs, scores[own, e])
         energy = np.diag(h) / scores[own, e].sum()
-        assert np.allclose(inputs.h[0], h + PRIOR_TOKENS * np.diag(energy + energy.mean()) / 2, 1e-3, 1e-3)
-        assert np.allclose(inputs.drift[0], drift, 1e-3, 1e-3)
+        assert np.allclose(
+            inputs.hessian[0], h + PRIOR_TOKENS * np.diag(energy + energy.mean()) / 2, 1e-3, 1e-3
+        )
+        assert np.allclose(inputs.input_error[0], drift, 1e-3, 1e-3)
 
 
 class Wide(nn.Module):
@@ -129,19 +130,21 @@ def test_a_wide_modules_statistics_are_whole_in_a_model_without_blocks():
     x, weights = rng.normal(size=(50, 32)).astype(np.float32), rng.uniform(1, 2, 50).astype(np.float32)
     x[0] *= 100
     packed = round_plain(model.first.weight, Grid(3, 32))[0]
-    traced = schedule(Subject("wide", load, [], Wide.__call__, mx.array(x)))
+    traced = schedule(Walkable("wide", load, [], Wide.__call__, mx.array(x)))
     with Walk(traced, [Batch(mx.array(x), mx.array(weights))], AMPLE, ["second"], compare=True) as walk:
         walk.weights.rounded["first"] = packed
         (inputs,) = (
-            map_inputs(lambda inputs: inputs, stop, [0], AMPLE)[0] for _ in walk for stop in walk.stops()
+            map_layer_stats(lambda inputs: inputs, stop, [0], AMPLE)[0]
+            for _ in walk
+            for stop in walk.linears()
         )
     ours, theirs = (
         np.maximum(x @ np.asarray(w).T + model.first.bias, 0) for w in (packed.decode(), model.first.weight)
     )
     h, drift = weighted_moments(ours, theirs, weights)
     h, kept = map(np.asarray, shrunk(mx.array(h), float(weights.sum())))
-    assert np.allclose(inputs.h[0], h, 1e-3, 1e-3) and 0 < kept < 1
-    assert np.allclose(inputs.drift[0], kept * drift @ np.asarray(model.second.weight).T, 1e-3, 1e-3)
+    assert np.allclose(inputs.hessian[0], h, 1e-3, 1e-3) and 0 < kept < 1
+    assert np.allclose(inputs.input_error[0], kept * drift @ np.asarray(model.second.weight).T, 1e-3, 1e-3)
 
 
 def test_experts_are_solved_in_chunks_that_fit():
@@ -154,12 +157,12 @@ def test_experts_are_solved_in_chunks_that_fit():
 
 @pytest.mark.parametrize("architecture", ["qwen2", "qwen2_moe"])
 def test_a_walk_that_goes_on_from_finished_blocks_gives_the_same_codes(tmp_path, architecture):
-    traced = schedule(subject_of(Source(make_model(tmp_path, architecture))))
-    grids = dict.fromkeys(traced.leaders, Grid(3, 32))
+    traced = schedule(walkable_source(Source(make_model(tmp_path, architecture))))
+    grids = dict.fromkeys(traced.first_with_input, Grid(3, 32))
 
     def codes(done):
         steps = calibrate(traced, BATCHES, grids, done, AMPLE, silent)
-        return [{path: found.packed for path, found in step.rounded.items()} for step in steps]
+        return [{path: found.packed for path, found in step.modules.items()} for step in steps]
 
     first, *rest = codes({})
     for whole, resumed in zip(rest, codes(first), strict=True):

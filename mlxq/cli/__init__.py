@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from mlxq.cli.terminal import show_notices
+from mlxq.environment import launch_rank
 from mlxq.errors import MlxqError
-from mlxq.runtime.settings import launch_rank
 from mlxq.version import __version__
 from mlxq.wording import command_line, printable
 
@@ -43,7 +43,7 @@ def hide_torch(arguments: list[str]) -> None:
         return
     if find_spec("torch") and not {"torch", "transformers"} & sys.modules.keys():
         sys.modules["torch"] = None  # type: ignore[assignment]
-        importlib.import_module("mlxq.checkpoint.architecture")  # transformers looks once, at this import
+        importlib.import_module("mlxq.source.architecture")  # transformers looks once, at this import
         del sys.modules["torch"]
 
 

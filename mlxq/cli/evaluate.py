@@ -9,8 +9,9 @@ import click
 import mlxq
 from mlxq.cli import options
 from mlxq.cli.help import Command
-from mlxq.cli.terminal import progress_bars, size_text, table
-from mlxq.presentation.quality import position_rows, task_rows
+from mlxq.cli.terminal import progress_bars, table
+from mlxq.output.card.quality import position_rows, task_rows
+from mlxq.wording import size_text
 
 
 def _overall(results: Sequence[Mapping[str, Any]]) -> str:

@@ -8,10 +8,11 @@ import click
 import mlxq
 from mlxq.cli import options
 from mlxq.cli.help import Command
-from mlxq.cli.terminal import progress_bars, size_text, table
+from mlxq.cli.terminal import progress_bars, table
+from mlxq.wording import size_text
 
 if TYPE_CHECKING:
-    from mlxq.jobs.family import Rung
+    from mlxq.pipeline.family import Rung
 
 
 def _show(rungs: Sequence["Rung"]) -> None:
@@ -52,7 +53,7 @@ def ladder_command(**given: Any) -> None:
     A size or an upload that fails stops no other. After a failure or an interruption, the same command
     goes on.
     """
-    from mlxq.jobs.ladder import LadderError
+    from mlxq.pipeline.ladder import LadderError
 
     try:
         with progress_bars() as progress:

@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 from mlxq.cli.help import Option
+from mlxq.recipe import METHODS
 
-Command = Callable[..., Any]
+Callback = Callable[..., Any]
 
 size_option = partial(click.option, cls=Option, section="Size")
 _rounding = partial(click.option, cls=Option, section="Rounding")
@@ -18,7 +19,7 @@ revision = _source("--revision", metavar="REV", help="Branch, tag or commit of a
 trust_remote_code = _source("--trust-remote-code", is_flag=True, help="Run code that comes with the model.")
 method = _rounding(
     "--method",
-    type=click.Choice(["rtn", "calibrated", "tuned", "distilled"]),
+    type=click.Choice(METHODS),
     help="How weights are rounded. The default is the recipe's $method, else calibrated.",
 )
 calibration = _rounding(
@@ -71,7 +72,7 @@ train_routers = _rounding(
 text_only = _source("--text-only", is_flag=True, help="Leave out vision and audio towers and MTP heads.")
 
 
-def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+def _together(*options: Callable[[Callback], Callback]) -> Callable[[Callback], Callback]:
     return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
@@ -82,10 +83,10 @@ rounding = _together(measuring, distil_tokens, train_routers)
 source = _together(revision, trust_remote_code)
 
 
-def model(default: str | None = None) -> Callable[[Command], Command]:
+def model(default: str | None = None) -> Callable[[Callback], Callback]:
     """MODEL as an argument or as --model, passed on as `model`."""
 
-    def decorate(command: Command) -> Command:
+    def decorate(command: Callback) -> Callback:
         @click.argument("model", required=False)
         @_source("--model", "named", metavar="MODEL", help="The same as the argument MODEL.")
         @wraps(command)

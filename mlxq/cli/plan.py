@@ -9,8 +9,8 @@ import click
 import mlxq
 from mlxq.cli import options
 from mlxq.cli.help import Command
-from mlxq.cli.terminal import size_text, table
-from mlxq.wording import printable
+from mlxq.cli.terminal import table
+from mlxq.wording import printable, size_text
 
 if TYPE_CHECKING:
     from mlxq.recipe import Plan
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def show_map(plan: "Plan") -> None:
     """The bits of each module by layer, and the total."""
-    from mlxq.presentation.bitmap import bit_map_text
+    from mlxq.output.card.bitmap import bit_map_text
 
     bits = {printable(row.module.path): row.grid.bits if row.grid else None for row in plan.rows}
     click.echo(bit_map_text(bits, color=sys.stdout.isatty()))

@@ -8,8 +8,9 @@ import click
 import mlxq
 from mlxq.cli import options
 from mlxq.cli.help import Command
-from mlxq.cli.terminal import progress_bars, size_text
-from mlxq.runtime.settings import launch_rank
+from mlxq.cli.terminal import progress_bars
+from mlxq.environment import launch_rank
+from mlxq.wording import size_text
 
 _EXAMPLES = (
     "mlxq quantize --recipe 2bit-moe.json",

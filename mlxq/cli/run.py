@@ -13,8 +13,9 @@ import mlxq
 from mlxq.cli import options
 from mlxq.cli.help import Command
 from mlxq.cli.terminal import progress_bars
+from mlxq.environment import launch_rank
 from mlxq.progress import notice, silent
-from mlxq.runtime.settings import DEFAULT_MODEL, DEFAULTS, launch_rank
+from mlxq.runtime.settings import DEFAULT_MODEL, DEFAULTS
 from mlxq.textfile import decode_text
 
 if TYPE_CHECKING:
@@ -50,7 +51,9 @@ def _json_object(context: click.Context, parameter: click.Parameter, text: str |
     raise click.BadParameter("""give a JSON object, such as '{"enable_thinking": false}'.""")
 
 
-def _running(max_tokens: int, without: tuple[str, ...] = ()) -> Callable[[options.Command], options.Command]:
+def _running(
+    max_tokens: int, without: tuple[str, ...] = ()
+) -> Callable[[options.Callback], options.Callback]:
     """The options that all three commands take."""
     decorators = [
         options.model(DEFAULT_MODEL),
@@ -70,7 +73,7 @@ def _running(max_tokens: int, without: tuple[str, ...] = ()) -> Callable[[option
         options.trust_remote_code,
     ]
 
-    def decorate(command: options.Command) -> options.Command:
+    def decorate(command: options.Callback) -> options.Callback:
         for decorator in reversed(decorators):
             command = decorator(command)
         return command

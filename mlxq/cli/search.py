@@ -8,8 +8,9 @@ import mlxq
 from mlxq.cli import options
 from mlxq.cli.help import Command
 from mlxq.cli.plan import show_map
-from mlxq.cli.terminal import progress_bars, size_text, table
-from mlxq.runtime.settings import launch_rank
+from mlxq.cli.terminal import progress_bars, table
+from mlxq.environment import launch_rank
+from mlxq.wording import size_text
 
 
 @click.command(

@@ -8,11 +8,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.checkpoint.source import Source
 from mlxq.corpus.tokens import render
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
-from mlxq.walk.subject import Batch
+from mlxq.source.checkpoint import Source
+from mlxq.walk.language import split_windows
+from mlxq.walk.walkable import Batch
 
 LENGTH = 2
 """Of an opening. On a single token, some architectures take the path that they use for decoding."""
@@ -29,11 +30,6 @@ _FIRST_TOKEN_WEIGHT = 4.0
 
 _BATCH_TOKENS = 256
 """Of openings. A recurrent layer holds a large state for each window, however short."""
-
-
-def split_windows(windows: mx.array, tokens: int) -> list[mx.array]:
-    step = max(1, tokens // windows.shape[1])
-    return [windows[start : start + step] for start in range(0, len(windows), step)]
 
 
 def chat_opening(tokenizer: Any) -> list[int] | None:

@@ -6,11 +6,11 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlxq.checkpoint.source import Source
 from mlxq.device import on_cpu, stand_ins
 from mlxq.device.inference import prepare
 from mlxq.device.kernels import generating, probabilities
 from mlxq.progress import Progress
+from mlxq.source.checkpoint import Source
 from mlxq.walk.budget import Budget
 
 BLANK = -1

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from mlxq.checkpoint.architecture import summary
 from mlxq.corpus.records import FIELDS, Document, to_document
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
+from mlxq.wording import summary
 
 _PARQUET = (".parquet", ".pq")
 SUFFIXES = (*_PARQUET, ".arrow", ".arrows", ".feather", ".ipc")

@@ -11,15 +11,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxq.checkpoint.architecture import summary
-from mlxq.checkpoint.facts import Config, context_length
 from mlxq.corpus.documents import read_documents as read_documents
 from mlxq.corpus.records import Document
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
-from mlxq.wording import argument
+from mlxq.wording import argument, summary
 
-WINDOW = 512
 MIN_TOKENS = 64
 BUNDLED_TOKENS = 32768
 """The bundled text has at least this many under any usual tokenizer."""
@@ -119,10 +116,6 @@ def _interleaved(files: Sequence[list[Document]]) -> list[Document]:
 
 def digest(windows: mx.array) -> str:
     return hashlib.sha256(np.asarray(windows, "<i4").tobytes()).hexdigest()
-
-
-def window_length(config: Config) -> int:
-    return min(WINDOW, context_length(config) or WINDOW)
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:

@@ -5,10 +5,10 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxq.device import after_reads, on_cpu, on_cuda, stand_ins
-from mlxq.device.blas import use_openblas
 from mlxq.grid import Grid
 from mlxq.packing import Packed
 from mlxq.progress import Progress, silent
+from mlxq.upstream.blas import use_openblas
 
 
 def make_runnable(model: nn.Module) -> nn.Module:

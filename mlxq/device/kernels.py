@@ -15,16 +15,16 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.device import numpy_ops, on_cpu, stand_ins
-from mlxq.device.blas import use_openblas
 from mlxq.device.threads import in_parallel
 from mlxq.grid import Grid
 from mlxq.packing import Packed
+from mlxq.upstream.blas import use_openblas
 
 if TYPE_CHECKING:
     from mlxq.device.compiled.product import Matrix
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+Output = TypeVar("Output")
 
 _stock_attention = mx.fast.scaled_dot_product_attention
 _stock_gather_mm = mx.gather_mm
@@ -185,20 +185,20 @@ def placed_rows(
 
 
 def evaluate_each(
-    function: Callable[[Item], Result], items: Sequence[Item], most: int | None = None
-) -> list[Result]:
+    function: Callable[[Item], Output], items: Sequence[Item], most: int | None = None
+) -> list[Output]:
     """Map a function that returns arrays, a bounded amount at a time. On a CPU, `most` cores take items.
 
     Arrays that the items share must be evaluated: MLX computes a lazy one only in the thread that made it.
     """
 
-    def evaluated(item: Item) -> Result:
+    def evaluated(item: Item) -> Output:
         mx.eval(result := function(item))
         return result
 
     if stand_ins():
         return in_parallel(evaluated, [(item,) for item in items], most)
-    results: list[Result] = []
+    results: list[Output] = []
     for item in items:
         results.append(function(item))
         mx.async_eval(results[-1])

@@ -12,7 +12,7 @@ import numpy as np
 from mlxq.device import stand_ins
 from mlxq.packing import pack
 
-Fit = Callable[[mx.array, mx.array], tuple[mx.array, mx.array]]
+GridFitter = Callable[[mx.array, mx.array], tuple[mx.array, mx.array]]
 """From the least and greatest values of the groups to their scales and biases, all float32 [G, 1]."""
 
 _PIECE = 1 << 17
@@ -70,7 +70,9 @@ def _pack_columns(codes: np.ndarray, bits: int) -> mx.array:
     return mx.array(words.reshape(-1, codes.shape[1]).T.copy())
 
 
-def _round_with_numpy(groups: mx.array, fit: Fit, bits: int) -> tuple[mx.array, mx.array, mx.array, mx.array]:
+def _round_with_numpy(
+    groups: mx.array, fit: GridFitter, bits: int
+) -> tuple[mx.array, mx.array, mx.array, mx.array]:
     values = np.asarray(groups.view(mx.uint16) if groups.dtype == mx.bfloat16 else groups.astype(mx.float32))
     step = _PIECE // groups.shape[1]
     pieces = [slice(start, start + step) for start in range(0, len(values), step)]
@@ -89,7 +91,9 @@ def _round_with_numpy(groups: mx.array, fit: Fit, bits: int) -> tuple[mx.array, 
     )
 
 
-def round_groups(groups: mx.array, fit: Fit, bits: int) -> tuple[mx.array, mx.array, mx.array, mx.array]:
+def round_groups(
+    groups: mx.array, fit: GridFitter, bits: int
+) -> tuple[mx.array, mx.array, mx.array, mx.array]:
     """Round the groups [G, size] to the nearest points of the grids that `fit` gives them.
 
     Returns the packed codes [G, size * bits / 32], the scales and biases, and the squared error and norm.

@@ -10,9 +10,9 @@ import mlx.core as mx
 import numpy  # noqa: F401  (loads its BLAS, for the controller to find)
 from threadpoolctl import ThreadpoolController
 
-from mlxq.device.blas import use_openblas
+from mlxq.upstream.blas import use_openblas
 
-Result = TypeVar("Result")
+Output = TypeVar("Output")
 
 _busy = Lock()
 
@@ -49,8 +49,8 @@ def _executor() -> ThreadPoolExecutor:
 
 
 def in_parallel(
-    function: Callable[..., Result], calls: Sequence[tuple[Any, ...]], most: int | None = None
-) -> list[Result]:
+    function: Callable[..., Output], calls: Sequence[tuple[Any, ...]], most: int | None = None
+) -> list[Output]:
     """`function(*arguments)` for each of `calls`, on one core each, and on `most` at a time.
 
     It should release the GIL.
@@ -60,7 +60,7 @@ def in_parallel(
         return [function(*arguments) for arguments in calls]
     futures, room = [], Semaphore(at_once)
 
-    def call(arguments: tuple[Any, ...]) -> Result:
+    def call(arguments: tuple[Any, ...]) -> Output:
         with room:
             return function(*arguments)
 

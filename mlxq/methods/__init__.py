@@ -1,1 +1,1 @@
-"""The ways to get codes that need a walk through the model."""
+"""The ways to choose codes. `protocol.Method` says what one must do, and `recipe.METHODS` lists them."""

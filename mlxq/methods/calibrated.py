@@ -1,170 +1,176 @@
-"""The source and the model quantized so far go through each block side by side, and each module is
-rounded for the inputs that it will really get."""
+"""Calibrated rounding: each module keeps its outputs on sample text. `blockwise` has the loop."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from functools import cached_property, partial
+from typing import Any
 
 import mlx.core as mx
 
+from mlxq.arguments import as_list
+from mlxq.corpus.batches import NO_CHAT, calibration_batches, chat_opening
+from mlxq.corpus.calibration import CalibrationText, calibration_text, default_tokens
+from mlxq.corpus.images import split_images
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
-from mlxq.measure.statistics import Inputs, map_inputs
-from mlxq.methods.data_free import Solved, require_finite
-from mlxq.packing import Packed, take_packed
-from mlxq.progress import Progress
-from mlxq.solvers.calibrated import output_gain, restore_gain, solve
-from mlxq.solvers.plain import nonzero, relative_error
-from mlxq.walk.blocks import Walk
-from mlxq.walk.ranks import Ranks
-from mlxq.walk.resources import Resources
-from mlxq.walk.schedule import Schedule
-from mlxq.walk.subject import Batch, Stop
+from mlxq.methods.blockwise import calibrate, output_metrics
+from mlxq.methods.images import CalibrationImages
+from mlxq.methods.protocol import Method
+from mlxq.output.results import Done, Result, Results
+from mlxq.packing import Packed
+from mlxq.progress import Progress, notice, silent
+from mlxq.solvers.calibrated import MOST_BITS
+from mlxq.source.checkpoint import Source
+from mlxq.walk.budget import Resources
+from mlxq.walk.costs import CostModel, Phase, may_be_calibrated
+from mlxq.walk.language import walkable_source
+from mlxq.walk.schedule import Schedule, schedule
 from mlxq.wording import argument
 
-FEW_TOKENS = 128
-"""An expert that sees fewer is rounded mostly on its prior."""
 
-Metrics = Mapping[str, mx.array]
-"""By module path: what an error in its outputs costs, [N, N]."""
-
-
-@dataclass
-class Step:
-    """The modules of one stage of the walk."""
-
-    rounded: dict[str, Solved] = field(default_factory=dict)
-    experts: int = 0
-    starved: int = 0
-    """Those of `experts` that saw fewer than `FEW_TOKENS`."""
-    fallbacks: set[str] = field(default_factory=set)
-
-
-def _joint(metrics: list[mx.array | None]) -> mx.array | None:
-    """The block-diagonal metric of stacked modules, each scaled so that their rows take turns."""
-    known = [metric / nonzero(mx.diagonal(metric).mean()) for metric in metrics if metric is not None]
-    if len(known) < len(metrics):
-        return None
-    ends = list(accumulate(map(len, known)))
-    return mx.concatenate(
-        [mx.pad(m, [(0, 0), (end - len(m), ends[-1] - end)]) for m, end in zip(known, ends, strict=True)]
-    )
-
-
-def solve_team(
-    weights: Mapping[str, mx.array], inputs: Inputs, grids: Mapping[str, Grid], metrics: Metrics, piece: int
-) -> dict[str, mx.array]:
-    """Solve weights [E, N, K] that share their inputs. Those on one grid go through the solver as one.
-
-    Returns, under each path, its packed arrays and `figures` [E, 4]: the loss, plain rounding's, the gain,
-    and whether that could not be restored.
-    """
-    alike, found = defaultdict(list), dict[str, mx.array]()
-    for path, weight in weights.items():
-        alike[grids[path], weight.dtype].append(path)
-    for (grid, _), paths in alike.items():
-        stacked, metric = (
-            mx.concatenate([weights[p] for p in paths], 1),
-            _joint(list(map(metrics.get, paths))),
-        )
-        solution = solve(stacked, inputs.h, inputs.drift, grid, metric, inputs.damping, piece, inputs.repair)
-        for path, end in zip(paths, accumulate(weights[path].shape[1] for path in paths), strict=True):
-            own = solution.take(slice(end - weights[path].shape[1], end))
-            packed, unrestored = restore_gain(own.packed, output_gain(weights[path], own.packed, inputs.h))
-            figures = own.loss.sum(1), own.plain_loss.sum(1), output_gain(weights[path], packed, inputs.h)
-            arrays = packed.arrays() | {"figures": mx.stack([*figures, unrestored], 1)}
-            found |= {f"{path}.{name}": array for name, array in arrays.items()}
-        mx.eval(found)
-    return found
-
-
-def _solve(stop: Stop, grids: Mapping[str, Grid], metrics: Metrics, resources: Resources, step: Step) -> None:
-    """Each rank solves its share of a bank's experts, and the whole of a dense module."""
-    ranks = Ranks() if stop.counts is None else resources.ranks
-    mx.eval(dict(metrics))
-
-    def solve_chunk(inputs: Inputs) -> dict[str, mx.array]:
-        chunk = slice(inputs.experts[0], inputs.experts[-1] + 1)
-        weights = {path: weight[chunk] for path, weight in stop.weights.items()}
-        return solve_team(weights, inputs, grids, metrics, resources.budget.piece)
-
-    parts = map_inputs(solve_chunk, stop, ranks.share(range(stop.shape[0])), resources)
-    found = ranks.gather(
-        {name: mx.concatenate([part[name] for part in parts]) for name in next(iter(parts), ())}
-    )
-    mx.eval(found)
-    for path, weight in stop.weights.items():
-        packed = take_packed(found, path, grids[path])
-        if stop.counts is None:
-            packed, weight = packed.map(lambda array: array[0]), weight[0]
-        loss, plain, gain, unrestored = found[f"{path}.figures"].mean(0).tolist()
-        require_finite(path, packed)
-        alike = (other for other in stop.weights if grids[other] == grids[path])
-        step.rounded[path] = Solved(
-            packed,
-            "tuned" if all(other in metrics for other in alike) else "calibrated",
-            relative_error(weight, packed),
-            output_error=loss / plain if plain else 1.0,
-            gain=gain,
-        )
-        if unrestored:
-            step.fallbacks.add(f"The gain of {path} was not restored, since its scales would overflow.")
-    if stop.counts is not None and stop.unrouted is not None:
-        step.experts += len(stop.counts)
-        step.starved += sum(count < FEW_TOKENS for count in stop.counts)
-
-
-def _from_first_rank(
-    ranks: Ranks, done: Mapping[str, Packed], grids: Mapping[str, Grid]
-) -> dict[str, Packed]:
-    shared = {}
-    for path, grid in grids.items():
-        own = {f"{path}.{name}": array for name, array in done[path].arrays().items()} if path in done else {}
-        for array in own.values():
-            mx.eval(array)
-        shared[path] = take_packed(ranks.exchange(own)[0], path, grid)
-    return shared
-
-
-def calibrate(
-    schedule: Schedule,
-    batches: Sequence[Batch],
+def _results(
+    source: Source,
+    traced: Schedule,
+    windows: mx.array,
     grids: Mapping[str, Grid],
     done: dict[str, Packed],
+    weighs_outputs: bool,
     resources: Resources,
     progress: Progress,
-    metrics: Callable[[str], Metrics] | None = None,
-) -> Iterator[Step]:
-    """Round the modules of `grids` that are not `done`, with one step for each stage that has some.
+) -> Iterator[Result]:
+    """The walk on text that every rank makes."""
+    batches = calibration_batches(source, windows, traced.batch_tokens)
+    metrics = output_metrics(traced, windows, resources, progress) if weighs_outputs else None
+    return calibrate(traced, batches, grids, done, resources, progress, metrics)
 
-    The batches go through finished blocks again, which solves nothing. `done` may be lazy, and is emptied
-    on the way; only the first rank needs it. `metrics` gives those of a stage's modules.
-    """
-    flags = resources.ranks.exchange({"done": mx.array([path in done for path in grids])})[0]["done"].tolist()
-    known = {path: grid for (path, grid), flag in zip(grids.items(), flags, strict=True) if flag}
 
-    def earlier(block: str | None) -> dict[str, Packed]:
-        own = {path: grid for path, grid in known.items() if schedule.owners.get(path, "") == block}
-        return _from_first_rank(resources.ranks, {path: done.pop(path) for path in own if path in done}, own)
+def follow(
+    source: Source,
+    resources: Resources,
+    windows: list[list[int]],
+    grids: dict[str, Any],
+    weighs_outputs: bool,
+) -> None:
+    """The part of a rank other than the first."""
+    traced, grids = schedule(walkable_source(source)), {path: Grid(**grid) for path, grid in grids.items()}
+    deque(_results(source, traced, mx.array(windows), grids, {}, weighs_outputs, resources, silent), 0)
 
-    with Walk(schedule, batches, resources, grids.keys() - known.keys(), compare=True) as walk:
-        walk.weights.rounded |= earlier(None)
-        stages = max((i + 1 for i, stage in enumerate(walk.stages) if stage in walk.teams), default=0)
-        # Finished blocks pass quickly, and would spoil the time left.
-        finished = min((i for i, stage in enumerate(walk.stages) if stage in walk.teams), default=0)
-        progress("Calibrating", finished, stages)
-        for number, stage in zip(range(1, stages + 1), walk, strict=False):
-            walk.weights.rounded |= earlier(stage)
-            step, guide = Step(), metrics(stage) if metrics and stage in walk.teams else {}
-            try:
-                for stop in walk.stops():
-                    _solve(stop, grids, guide, resources, step)
-                    walk.weights.rounded |= {path: step.rounded[path].packed for path in stop.weights}
-            except FloatingPointError as error:
-                remedy = f"Check the source, or use {argument('method', 'rtn')}."
-                raise MlxqError(f"{stage} cannot be calibrated: {error}. {remedy}") from None
-            step.fallbacks |= walk.fallbacks
-            if step.rounded:
-                yield step
-            progress("Calibrating", max(number, finished), stages)
+
+class Calibrated(Method):
+    calibrates = True
+
+    @property
+    def weighs_outputs(self) -> bool:
+        """Whether a backward pass first measures what an error in each output costs."""
+        return False
+
+    @property
+    def default_tokens(self) -> int:
+        return default_tokens(self.plan.layout, self.request.source.config)
+
+    @cached_property
+    def lossy(self) -> dict[str, Grid]:
+        """The modules that lose enough for calibration to matter."""
+        rounded = {row.module.path: row.grid for row in self.plan.rows if row.grid and not row.lossless}
+        stored = self.request.source.stored
+        return {
+            path: grid for path, grid in rounded.items() if grid.bits <= MOST_BITS and not stored(path, grid)
+        }
+
+    def read_text(self, recorded: Mapping[str, Any], later: int = 0) -> CalibrationText:
+        source, given, count = self.request.source, self.request.calibration, self.request.calibration_tokens
+        return calibration_text(source, given, count, recorded, default=self.default_tokens, later=later)
+
+    @cached_property
+    def text(self) -> CalibrationText:
+        return self.read_text(self.request.recorded_calibration)
+
+    @cached_property
+    def images(self) -> CalibrationImages | None:
+        source, text = self.request.source, self.text
+        if not text.images and self.request.recorded_calibration.get("images") and not source.text_only:
+            raise MlxqError(
+                "This recipe was calibrated on images of its author's. "
+                f"Give some with {argument('calibration')}, or remove images from its $calibration."
+            )
+        return CalibrationImages.read(source, text.images, text.size // 2) if text.images else None
+
+    @cached_property
+    def fallbacks(self) -> dict[str, str]:
+        if not self.lossy:
+            return {}
+        images, unseen = self.images, self.request.schedule.excluded
+        reasons = {path: unseen[path] for path in self.lossy if path in unseen}
+        for module in self.plan.layout.modules:
+            if module.is_part and module.path in self.lossy and not (images and images.in_tower(module.path)):
+                blind = module.role == "vision" and not images
+                reasons[module.path] = (
+                    "calibration was given no images" if blind else "calibration does not run it"
+                )
+        floats = {path: grid.mode for path, grid in self.lossy.items() if grid.mode != "affine"}
+        return reasons | {path: f"{mode} is a floating-point mode" for path, mode in floats.items()}
+
+    @property
+    def modules(self) -> set[str]:
+        return self.lossy.keys() - self.fallbacks.keys()
+
+    def fingerprint(self) -> list[Any] | None:
+        return self.text.fingerprint() + ([self.images.digest] if self.images else []) if self.lossy else None
+
+    def cost_model(self, exact: bool) -> CostModel | None:
+        """None if there is nothing to calibrate."""
+        if not (self.lossy if exact else any(map(may_be_calibrated, self.plan.rows))):
+            return None
+        tokens = self.request.likely_tokens(self.default_tokens)
+        if exact:
+            tokens = self.text.size + (self.images.tokens if self.images else 0)
+        return CostModel(self.plan, self.request.source.config, tokens)
+
+    def costs(self, exact: bool) -> list[Phase]:
+        if not (model := self.cost_model(exact)):
+            return []
+        has_tower = "vision" in self.request.source.parts.roles.values()
+        _, images = split_images(as_list(self.request.calibration), folders=has_tower)
+        phases: list[tuple[bool, Phase]] = [
+            (self.request.writes_own_text, model.sampling_cost),
+            (self.weighs_outputs, partial(model.gradient_cost, covariances=True)),
+            (True, model.calibration_cost),
+            (bool(images), model.image_cost),
+        ]
+        return [phase for needed, phase in phases if needed]
+
+    def lighter(self) -> str:
+        if self.request.writes_own_text:
+            return f", or other text: {argument('calibration', 'self')} needs the whole model in memory"
+        return f", or {argument('method', 'rtn')} with a recipe"
+
+    def run(self, done: Done, resources: Resources, progress: Progress) -> Results:
+        if not self.lossy:
+            return
+        source, cluster, traced = self.request.source, self.request.cluster, self.request.schedule
+        windows = self.text.windows(source, resources, progress)
+        record = self.text.record(windows) | ({"images": len(self.images.inputs)} if self.images else {})
+        yield Result(header={"$calibration": record})
+        if len(done.modules()) == len(done.grids):
+            return
+        if chat_opening(source.tokenizer) is None:
+            yield Result(notes=[NO_CHAT])
+        if self.images:
+            if cluster.ranks.size > 1:
+                notice("Only rank 0 has the images, so it calibrates on them alone.")
+            batches = calibration_batches(source, windows, traced.batch_tokens)
+            metrics = output_metrics(traced, windows, resources, progress) if self.weighs_outputs else None
+            yield from self.images.calibrate_tower(done.grids, done.modules(), resources, progress)
+            yield from self.images.calibrate_language(
+                traced, batches, done.grids, done.modules(), resources, progress, metrics
+            )
+        # With images, the walk on text alone is for what mlx-vlm arranges otherwise, such as a tied head.
+        grids, weighs = {path: asdict(grid) for path, grid in done.grids.items()}, self.weighs_outputs
+        with cluster.share(
+            source, resources, follow, windows=windows.tolist(), grids=grids, weighs_outputs=weighs
+        ) as shared:
+            yield from _results(source, traced, windows, done.grids, done.modules(), weighs, shared, progress)
+
+
+METHOD = Calibrated

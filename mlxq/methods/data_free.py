@@ -1,38 +1,24 @@
 """A module's codes from its weights alone: the source's own, an exact fit, or plain rounding."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Container
 
 import mlx.core as mx
 
-from mlxq.checkpoint.proof import is_lossless
-from mlxq.checkpoint.source import Source
 from mlxq.errors import SourceError
 from mlxq.grid import Grid
+from mlxq.methods.lossless import read_weight
+from mlxq.output.results import Done, Result, Results, Solved
 from mlxq.packing import Packed
+from mlxq.progress import Progress
 from mlxq.solvers.exact import is_exact, recover_grid
 from mlxq.solvers.plain import is_finite, overflows, relative_error, round_plain
+from mlxq.source.checkpoint import Source
+from mlxq.source.proof import is_lossless
+from mlxq.walk.budget import Budget
 
-_RUINED = 0.2
+_MAX_NVFP4_ERROR = 0.2
 """Twenty times the relative squared error that nvfp4 has within the range of its scales."""
-
-
-@dataclass(frozen=True)
-class Solved:
-    """The codes of one module, and what the report says of them."""
-
-    packed: Packed
-    solver: str
-    error: float
-    """The squared error of the weight over its squared norm."""
-    lossless: bool = False
-    output_error: float | None = None
-    """The error on the calibration inputs, as a share of plain rounding's."""
-    gain: float | None = None
-
-    def figures(self) -> dict[str, str | float]:
-        numbers = {"error": self.error, "output_error": self.output_error, "gain": self.gain}
-        rounded = {name: float(f"{value:.4g}") for name, value in numbers.items() if value is not None}
-        return {"solver": self.solver, "lossless": self.lossless, **rounded}
 
 
 def require_finite(path: str, packed: Packed) -> None:
@@ -58,7 +44,7 @@ def _on_its_grid(path: str, weight: mx.array, grid: Grid, source: Source | None)
 
 def _rounded(path: str, weight: mx.array, grid: Grid) -> Solved:
     packed, error = round_plain(weight, grid)
-    if grid.mode == "nvfp4" and error > _RUINED:
+    if grid.mode == "nvfp4" and error > _MAX_NVFP4_ERROR:
         raise SourceError(
             f"{path} would be lost ({error:.0%} squared error): its weights are too small or too large "
             "for nvfp4's 8-bit scales, which underflow to zero. Give it mxfp4 or 4 bits in the recipe."
@@ -78,3 +64,22 @@ def solve_data_free(
     solved = solved or _rounded(path, weight, grid)
     require_finite(path, solved.packed)
     return solved
+
+
+def data_free_pass(
+    source: Source, done: Done, later: Container[str], budget: Budget, progress: Progress
+) -> Results:
+    """Check every tensor that is not `done`, and yield all but the modules in `later` that need rounding."""
+    total, read = sum(math.prod(o.shape) for name, o in source.origins.items() if name not in done), 0
+    for name, weight in source.read_all(skip=done):
+        if mx.get_cache_memory() > budget.cache * 0.75:
+            mx.clear_cache()  # a full cache would keep its stale buffers, and drop the ones that recur
+        weight, path = read_weight(name, weight), name.removesuffix(".weight")
+        if path not in done.grids:
+            yield Result(tensors={name: weight})
+        elif solved := solve_data_free(
+            path, weight, done.grids[path], calibrated=path in later, source=source
+        ):
+            yield Result({path: solved})
+        progress("Reading" if later else "Quantizing", min(read := read + weight.size, total), total)
+        del weight

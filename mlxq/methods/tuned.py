@@ -1,30 +1,28 @@
 """Calibration that also knows which errors reach the logits, and feeds them back across rows."""
 
-from collections.abc import Callable
-from pathlib import Path
+from functools import cached_property
 
-import mlx.core as mx
-
-from mlxq.measure.gradients import measure_sensitivities
-from mlxq.measure.sensitivity import load_sensitivities
-from mlxq.methods.calibrated import Metrics
-from mlxq.progress import Progress
-from mlxq.walk.resources import Resources
-from mlxq.walk.schedule import Schedule
-
-GRADIENT_TOKENS = 16384
-"""The most tokens of the backward pass."""
+from mlxq.corpus.calibration import CalibrationText
+from mlxq.methods.calibrated import Calibrated
+from mlxq.progress import notice
+from mlxq.source.facts import WINDOW
 
 
-def output_metrics(
-    schedule: Schedule, windows: mx.array, resources: Resources, folder: Path, progress: Progress
-) -> Callable[[str], Metrics]:
-    """The `metrics` of `calibrate`, measured into `folder`."""
-    sample = windows[:: -(-windows.size // GRADIENT_TOKENS)]
-    measure_sensitivities(schedule, sample, resources, folder, True, progress)
+class Tuned(Calibrated):
+    @property
+    def weighs_outputs(self) -> bool:
+        return True
 
-    def metrics(stage: str) -> Metrics:
-        seen = load_sensitivities(folder, stage) if stage in schedule.blocks else {}
-        return {path: found.covariance for path, found in seen.items() if found.covariance is not None}
+    @cached_property
+    def text(self) -> CalibrationText:
+        """Of AutoRound's settings in a recipe, only the number of windows has a meaning here."""
+        recipe, recorded = self.request.recipe, self.request.recorded_calibration
+        settings = dict(recipe.tuning) if recipe else {}
+        if "nsamples" in settings:
+            recorded.setdefault("tokens", settings.pop("nsamples") * WINDOW)
+        if settings:
+            notice(f"The tuned method takes no gradient steps, so it does not use {', '.join(settings)}.")
+        return self.read_text(recorded)
 
-    return metrics
+
+METHOD = Tuned

@@ -9,7 +9,7 @@ from mlxq.grid import AFFINE_GROUPS
 from mlxq.recipe import values
 from mlxq.recipe.jsontext import place
 from mlxq.recipe.pattern import MAX_KEY, check_key
-from mlxq.recipe.rules import AS_IS, Recipe, Rule, Settings, read_settings, read_tuning
+from mlxq.recipe.rules import AS_IS, Recipe, Rule, RuleSettings, read_settings, read_tuning
 
 _DEFAULTS = {"group_size": 128, "sym": True, "data_type": "int"}
 _FLOAT_TYPES = ("float", "fp", "fp16", "bf16", "float16", "bfloat16", "float32")
@@ -64,13 +64,13 @@ def _prefixes(given: object, where: str) -> list[str]:
     return prefixes
 
 
-def _settings(given: Mapping[str, Any], what: str, notes: dict[str, None]) -> Settings:
+def _settings(given: Mapping[str, Any], what: str, notes: dict[str, None]) -> RuleSettings:
     if "bits" not in given:
         raise MlxqError(f'{what} has no bits. Add them, as in "bits": 4.')
     bits = values.integer(given["bits"], f"{what}: bits")
     kind = values.text(given["data_type"], f"{what}: data_type").lower()
     if bits >= AS_IS or kind in _FLOAT_TYPES:
-        return Settings(AS_IS)
+        return RuleSettings(AS_IS)
     if values.integer(given.get("act_bits", AS_IS), f"{what}: act_bits") < AS_IS:
         notes["The config quantizes activations too (act_bits); mlxq quantizes only weights."] = None
     if kind.startswith(("mx_fp", "nv_fp")):

@@ -8,7 +8,7 @@ from mlxq.grid import FLOAT_MODES
 from mlxq.recipe import values
 from mlxq.recipe.jsontext import place
 from mlxq.recipe.pattern import check_key
-from mlxq.recipe.rules import AS_IS, Recipe, Rule, Settings, read_settings
+from mlxq.recipe.rules import AS_IS, Recipe, Rule, RuleSettings, read_settings
 
 _FIELDS = ("bits", "group_size", "mode")
 
@@ -45,11 +45,11 @@ def read_mlx_config(data: Mapping[str, Any], name: str, source: str) -> Recipe:
             floating = str(given.get("mode")).strip().lower() in FLOAT_MODES
             settings = _settings(given if floating else {"bits": 4} | given, what)
         else:
-            settings = default if values.flag(entry, what) else Settings(AS_IS)
+            settings = default if values.flag(entry, what) else RuleSettings(AS_IS)
         rules.append(Rule(key, settings, True, "tensor", where))
     note = f"A module with no entry in {name} takes its top-level setting, {default}."
     return Recipe(name, tuple(rules), "mlx-config", notes=(note,))
 
 
-def _settings(given: Mapping[str, Any], what: str) -> Settings:
+def _settings(given: Mapping[str, Any], what: str) -> RuleSettings:
     return read_settings({"mode": "affine", **given}, what)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from mlxq.recipe.fold import name_paths
 from mlxq.recipe.match import Claim, match_rules
 from mlxq.recipe.names import HEAD
 from mlxq.recipe.pattern import is_exact
-from mlxq.recipe.rules import AS_IS, Recipe, Rule, Settings
+from mlxq.recipe.rules import AS_IS, Recipe, Rule, RuleSettings
 from mlxq.wording import argument, command, size_text
 
 
@@ -68,6 +68,11 @@ class Plan:
             if role in PART_ROLES:
                 sizes[role] += nbytes
         return dict(sizes)
+
+    @property
+    def grids(self) -> dict[str, Grid]:
+        """By path, of the modules that are quantized."""
+        return {row.module.path: row.grid for row in self.rows if row.grid}
 
     @property
     def settled(self) -> bool:
@@ -127,12 +132,16 @@ def make_plan(recipe: Recipe | None, layout: Layout) -> Plan:
             remarks[remark].append(module.path)
     paths = [module.path for module in layout.modules]
     notes += [f"{remark}: {name_paths(named, paths)}." for remark, named in remarks.items()]
-    notes += [*_overlap_notes(rows, claims), *_stack_notes(rows, claims), *_requantized_notes(rows)]
+    notes += [*_overlap_notes(rows, claims), *_stack_notes(rows, claims), *row_notes(recipe, layout, rows)]
+    return Plan(layout, tuple(rows), (*(recipe.notes if recipe else ()), *notes))
+
+
+def row_notes(recipe: Recipe | None, layout: Layout, rows: Sequence[Row]) -> list[str]:
+    """What the user should know of these rows, however they were chosen."""
+    notes = list(_requantized_notes(rows))
     for role in PART_ROLES:
         notes += _part_notes(role, recipe, layout, [row for row in rows if row.module.role == role])
-    if not any(row.grid for row in rows):
-        notes.append("This plan quantizes nothing.")
-    return Plan(layout, tuple(rows), (*(recipe.notes if recipe else ()), *notes))
+    return notes + ["This plan quantizes nothing."] * (not any(row.grid for row in rows))
 
 
 def _overlap_notes(rows: list[Row], claims: list[list[Claim]]) -> Iterator[str]:
@@ -172,7 +181,7 @@ def _stack_notes(rows: list[Row], claims: list[list[Claim]]) -> Iterator[str]:
             )
 
 
-def _requantized_notes(rows: list[Row]) -> Iterator[str]:
+def _requantized_notes(rows: Sequence[Row]) -> Iterator[str]:
     """What it costs and saves to round weights that are quantized already."""
     again = [
         r for r in rows if r.grid and r.module.stored and not (r.lossless or r.grid.holds(r.module.stored))
@@ -238,7 +247,7 @@ def _decide(module: ModuleInfo, claims: list[Claim]) -> tuple[Row, list[str]]:
     return _apply(module, rule)
 
 
-def _fineness(settings: Settings) -> tuple[int, bool, int, bool]:
+def _fineness(settings: RuleSettings) -> tuple[int, bool, int, bool]:
     return settings.bits or AS_IS - 1, settings.lossless, -(settings.group_size or 64), not settings.symmetric
 
 

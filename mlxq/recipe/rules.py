@@ -12,11 +12,13 @@ AS_IS = 16
 """The `bits` that leave a module unquantized."""
 MODES = ("affine", *FLOAT_MODES)
 METHODS = ("rtn", "calibrated", "tuned", "distilled")
+"""Each is a module of `mlxq.methods` whose `METHOD` is a `Method`. A later one builds on those before it."""
+DEFAULT_METHOD = "calibrated"
 TUNING = ("iters", "lr", "minmax_lr", "nsamples")
 
 
 @dataclass(frozen=True)
-class Settings:
+class RuleSettings:
     """What a rule asks for. None is a field that was left out."""
 
     bits: int | None = None
@@ -42,7 +44,7 @@ class Settings:
 @dataclass(frozen=True)
 class Rule:
     key: str
-    settings: Settings
+    settings: RuleSettings
     optional: bool = False
     kind: Literal["key", "tensor", "scope", "regex"] = "key"
     """`key`: a path, pattern or role. `tensor`: a name that may be one that MLX does not quantize.
@@ -68,7 +70,7 @@ class Recipe:
     distillation: dict[str, Any] = field(default_factory=dict)
 
 
-def read_settings(given: Mapping[str, Any], what: str) -> Settings:
+def read_settings(given: Mapping[str, Any], what: str) -> RuleSettings:
     """Settings from fields under mlxq's names, checked against what MLX can store."""
     bits, group = (
         values.integer(given[name], f"{what}: {name}") if name in given else None
@@ -86,9 +88,9 @@ def read_settings(given: Mapping[str, Any], what: str) -> Settings:
                 f"{what}: {mode} is always {fixed_bits} bits in groups of {fixed_group}. "
                 "Leave out bits, group_size and symmetric, or use the affine mode."
             )
-        return Settings(fixed_bits, fixed_group, mode, lossless=lossless)
+        return RuleSettings(fixed_bits, fixed_group, mode, lossless=lossless)
     if bits == AS_IS:
-        return Settings(AS_IS)
+        return RuleSettings(AS_IS)
     if bits is None and not lossless:
         raise MlxqError(f'{what} has no bits. Add them, as in {{"bits": 4}}.')
     if bits is not None and bits not in AFFINE_BITS:
@@ -101,7 +103,7 @@ def read_settings(given: Mapping[str, Any], what: str) -> Settings:
             f"{what}: MLX has no affine group_size of {group}. "
             f"Choose from {', '.join(map(str, AFFINE_GROUPS))}."
         )
-    return Settings(bits, group, mode, symmetric, lossless)
+    return RuleSettings(bits, group, mode, symmetric, lossless)
 
 
 def read_tuning(given: Mapping[str, Any], what: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from mlxq.recipe import values
 from mlxq.recipe.jsontext import place
 from mlxq.recipe.pattern import check_key
 from mlxq.recipe.plan import Plan
-from mlxq.recipe.rules import AS_IS, Recipe, Rule, Settings, read_settings
+from mlxq.recipe.rules import AS_IS, Recipe, Rule, RuleSettings, read_settings
 from mlxq.recipe.write import row_settings
 
 
@@ -37,7 +37,7 @@ def read_saliency(data: Mapping[str, Any], name: str, source: str) -> Recipe:
             )
         what = f"{where}: {key!r}"
         if "bits" in given and values.integer(given["bits"], f"{what}: bits") >= AS_IS:
-            settings = Settings(AS_IS)
+            settings = RuleSettings(AS_IS)
         else:
             settings = read_settings(shared | given, what)
         rules[key] = Rule(key, settings, kind="tensor", place=where)

@@ -7,12 +7,11 @@ from typing import Any
 import mlx.nn as nn
 from mlx_lm.tuner.utils import load_adapters
 
-from mlxq.checkpoint.architecture import summary
-from mlxq.checkpoint.scratch import scratch_folder
-from mlxq.checkpoint.tensors import read_json
 from mlxq.device import after_reads
+from mlxq.disk import scratch_folder
 from mlxq.errors import MlxqError
-from mlxq.wording import argument
+from mlxq.source.tensors import read_json
+from mlxq.wording import argument, summary
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapters.safetensors"
 

@@ -11,14 +11,13 @@ import mlx.core as mx
 from mlx_lm.generate import stream_generate
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
-from mlxq.checkpoint.architecture import summary
-from mlxq.checkpoint.opening import OpenedModel
 from mlxq.device.kernels import generating
 from mlxq.errors import MlxqError
 from mlxq.runtime.loading import Loaded
 from mlxq.runtime.settings import Settings
-from mlxq.runtime.sharding import launched_group
-from mlxq.wording import argument, command
+from mlxq.source.opening import OpenedModel
+from mlxq.walk.ranks import launched_group
+from mlxq.wording import argument, command, summary
 
 OnText = Callable[[str], None]
 """Called with each piece of a reply as it is made."""

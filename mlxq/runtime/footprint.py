@@ -11,9 +11,9 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import ArraysCache, CacheList, make_prompt_cache
 
-from mlxq.checkpoint.facts import Config, attention_heads, experts_per_token, text_config
 from mlxq.layout import Layout
 from mlxq.runtime.settings import DEFAULTS
+from mlxq.source.facts import Config, attention_heads, experts_per_token, text_config
 
 _STEP = DEFAULTS["prefill_step_size"]
 _FUSED_HEADS = (64, 72, 80, 96, 128)

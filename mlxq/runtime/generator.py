@@ -11,11 +11,11 @@ import mlx.core as mx
 from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 from mlx_lm.server import ModelDescription, ModelProvider, ResponseGenerator
 
-from mlxq.checkpoint.architecture import summary
 from mlxq.device.threads import free_streams_at_exit
 from mlxq.runtime.drafting import cut_back
 from mlxq.runtime.loading import Loaded, is_batchable
 from mlxq.runtime.requests import Refusal
+from mlxq.wording import summary
 
 _CACHED_PROMPTS = 10
 

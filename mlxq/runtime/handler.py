@@ -8,9 +8,9 @@ from typing import Any
 
 from mlx_lm.server import APIHandler
 
-from mlxq.checkpoint.architecture import summary
 from mlxq.runtime.generator import log
 from mlxq.runtime.requests import Refusal, Served, checked
+from mlxq.wording import summary
 
 _ROUTES = ("/v1/completions", "/v1/chat/completions", "/chat/completions")
 _LINGER_SECONDS = 5

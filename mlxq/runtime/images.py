@@ -7,10 +7,6 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.checkpoint import vlm
-from mlxq.checkpoint.architecture import read_config, summary
-from mlxq.checkpoint.location import Location, locate
-from mlxq.checkpoint.readers.contents import stated_format
 from mlxq.corpus.images import read_image
 from mlxq.device.inference import prepare
 from mlxq.device.kernels import generating
@@ -18,8 +14,12 @@ from mlxq.errors import MlxqError
 from mlxq.progress import Progress
 from mlxq.runtime.decoding import OnText, Reply, check_text
 from mlxq.runtime.settings import Settings
-from mlxq.runtime.sharding import launched_group
-from mlxq.wording import argument, command
+from mlxq.source.architecture import read_config
+from mlxq.source.location import Location, locate
+from mlxq.source.readers.contents import stated_format
+from mlxq.upstream import vlm
+from mlxq.walk.ranks import launched_group
+from mlxq.wording import argument, command, summary
 
 Images = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

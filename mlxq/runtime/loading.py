@@ -10,17 +10,17 @@ import mlx.nn as nn
 from mlx_lm.generate import maybe_quantize_kv_cache
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlxq.checkpoint.architecture import summary
-from mlxq.checkpoint.opening import OpenedModel, open_model
-from mlxq.checkpoint.translation.rope import rereads
 from mlxq.device.inference import prepare
 from mlxq.errors import MlxqError
 from mlxq.progress import Progress
 from mlxq.runtime.adapters import adapter_config, apply_adapter
 from mlxq.runtime.drafting import check_tokenizers, make_rewindable, match_vocabulary
 from mlxq.runtime.settings import DEFAULT_MODEL, Settings
-from mlxq.runtime.sharding import launched_group, shard
-from mlxq.wording import argument, command
+from mlxq.runtime.sharding import shard
+from mlxq.source.opening import OpenedModel, open_model
+from mlxq.source.translation.rope import rereads
+from mlxq.walk.ranks import launched_group
+from mlxq.wording import argument, command, summary
 
 
 @dataclass(frozen=True)

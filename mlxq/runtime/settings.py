@@ -87,9 +87,3 @@ def completed(given: Settings) -> Settings:
             f"Give {argument('draft_model')} or {argument('max_kv_size')}."
         )
     return s
-
-
-def launch_rank() -> int | None:
-    """This process's rank, if `mlx.launch` started it."""
-    rank = os.environ.get("MLX_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK")
-    return int(rank) if rank else None

@@ -3,24 +3,13 @@
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxq.checkpoint.architecture import Config, model_builder, summary
-from mlxq.checkpoint.facts import text_config
-from mlxq.checkpoint.opening import OpenedModel
 from mlxq.device import after_reads
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
-from mlxq.runtime.settings import launch_rank
-from mlxq.wording import argument
-
-
-def launched_group() -> mx.distributed.Group | None:
-    if launch_rank() is None:
-        return None
-    try:
-        group = mx.distributed.init()
-    except RuntimeError as error:
-        raise MlxqError(f"The ranks cannot connect: {summary(error)} Check mlx.launch's hosts.") from error
-    return group if group.size() > 1 else None
+from mlxq.source.architecture import model_builder
+from mlxq.source.facts import Config, text_config
+from mlxq.source.opening import OpenedModel
+from mlxq.wording import argument, summary
 
 
 def _tensor_obstacle(

@@ -2,11 +2,11 @@
 
 import mlx.core as mx
 
-from mlxq.device.blas import use_openblas
 from mlxq.device.kernels import decoded, evaluate_each
 from mlxq.device.rounding import all_finite, round_groups
 from mlxq.grid import Grid
 from mlxq.packing import Packed, concatenate
+from mlxq.upstream.blas import use_openblas
 
 CHUNK = 1 << 20
 """Weights worked on at once."""

@@ -10,14 +10,16 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxq.checkpoint.scratch import scratch_folder
 from mlxq.device import stand_ins
 from mlxq.device.kernels import cpu_kernels
+from mlxq.disk import scratch_folder
 from mlxq.walk import experts, store
+from mlxq.walk.block_inputs import BatchState, BlockInputs
+from mlxq.walk.budget import Resources
 from mlxq.walk.hooks import (
     Call,
-    Role,
-    Run,
+    Forward,
+    Precision,
     arrays_in,
     hidden,
     intercepted,
@@ -25,11 +27,8 @@ from mlxq.walk.hooks import (
     pause,
     product_site,
 )
-from mlxq.walk.passes import Pass
-from mlxq.walk.resources import Resources
-from mlxq.walk.schedule import Schedule, expert_banks, out_of_step, parent
-from mlxq.walk.stage import Stage
-from mlxq.walk.subject import Batch, Stop
+from mlxq.walk.schedule import Schedule, input_dependent_calls, moe_layers, parent
+from mlxq.walk.walkable import Batch, Linears
 from mlxq.walk.weights import Weights
 
 
@@ -51,13 +50,15 @@ class Walk:
         compare: bool = False,
         stock: bool = False,
     ) -> None:
-        self.schedule, self.resources, self.subject = schedule, resources, schedule.subject
-        self.weights = Weights(self.subject, resources.budget, stock)
-        self.teams: dict[str, list[list[str]]] = defaultdict(list)
+        self.schedule, self.resources, self.walkable = schedule, resources, schedule.walkable
+        self.weights = Weights(self.walkable, resources.budget, stock)
+        self.input_groups: dict[str, list[list[str]]] = defaultdict(list)
         """By stage."""
-        for first, team in schedule.teams(wanted).items():
-            self.teams[schedule.owners[first] or first].append(team)
-        self.stages = [path for path in schedule.order if path in self.teams or path in schedule.blocks]
+        for first, paths in schedule.input_groups(wanted).items():
+            self.input_groups[schedule.owners[first] or first].append(paths)
+        self.stages = [
+            path for path in schedule.order if path in self.input_groups or path in schedule.blocks
+        ]
         self.fallbacks: set[str] = set()
         """What the walk could not do as the method asks, in sentences."""
         self.on_route: Callable[[int, str, mx.array], None] | None = None
@@ -66,21 +67,26 @@ class Walk:
         self._batches = [*(resources.ranks.share(fit) or fit[-1:]), *(b for b in batches if b.held_out)]
         self._passes = [
             {
-                role: self._pass(batch, role)
-                for role in (Role if compare and not batch.held_out else [Role.SOURCE])
+                precision: self._pass(batch, precision)
+                for precision in (Precision if compare and not batch.held_out else [Precision.SOURCE])
             }
             for batch in self._batches
         ]
-        self._banks = expert_banks(self.weights.model)
+        self._moe_layers = moe_layers(self.weights.model)
         self._stage, self._stack = "", ExitStack()
 
-    def _pass(self, batch: Batch, role: Role) -> Pass:
+    def _pass(self, batch: Batch, precision: Precision) -> BatchState:
         inputs = map_arrays(mx.array, batch.inputs)
-        return Pass(Run(partial(self.subject.forward, self.weights.model, inputs), role))
+        return BatchState(Forward(partial(self.walkable.forward, self.weights.model, inputs), precision))
 
     def __enter__(self) -> "Walk":
         named, enter = self.weights.named, self._stack.enter_context
-        paths = {*self.schedule.blocks, *self._banks, *map(parent, self._banks), *self.schedule.leaders}
+        paths = {
+            *self.schedule.blocks,
+            *self._moe_layers,
+            *map(parent, self._moe_layers),
+            *self.schedule.first_with_input,
+        }
         self._scratch = Path(
             enter(TemporaryDirectory(prefix="states-", dir=self.resources.folder or enter(scratch_folder())))
         )
@@ -98,12 +104,14 @@ class Walk:
     def __iter__(self) -> Iterator[str]:
         return self._stack.enter_context(closing(self._go()))
 
-    def _all(self) -> list[Pass]:
-        return [passes[role] for role in Role for passes in self._passes if role in passes]
+    def _all(self) -> list[BatchState]:
+        return [
+            passes[precision] for precision in Precision for passes in self._passes if precision in passes
+        ]
 
     def _go(self) -> Generator[str, None, None]:
         kernels = nullcontext if self.weights.stock else cpu_kernels
-        self.weights.load_outside(self.subject.blocks)
+        self.weights.load_outside(self.walkable.blocks)
         with kernels():
             for one in self._all():
                 self._move_on(one)
@@ -112,20 +120,20 @@ class Walk:
             with kernels():
                 if is_block:
                     self.weights.load(stage)
-                if later and self.subject.read_ahead:
-                    self.subject.read_ahead(later[:1])
+                if later and self.walkable.read_ahead:
+                    self.walkable.read_ahead(later[:1])
                 yield stage
                 if later or is_block:
                     self._finish(last=not later)
             if is_block and stage not in later:
                 self.weights.release(stage)
         if any(one.outer.path not in (None, self._stage) for one in self._all()):
-            raise out_of_step(self.subject, self._stage)
+            raise input_dependent_calls(self.walkable, self._stage)
 
-    def _move_on(self, one: Pass) -> None:
+    def _move_on(self, one: BatchState) -> None:
         self._keep(one, one.outer.call.x if one.outer.reach(self.stages) else mx.zeros(0))
 
-    def _keep(self, one: Pass, state: mx.array) -> None:
+    def _keep(self, one: BatchState, state: mx.array) -> None:
         """Hold a pass's hidden states, on disk if the budget has no room for them."""
         mx.eval(state)
         one.state, one.file = state, None
@@ -134,17 +142,20 @@ class Walk:
             one.file = store.file_of(self._scratch, str(id(one)))
             store.park(state, one.file)
 
-    def _groups(self) -> Iterator[list[Pass]]:
+    def _groups(self) -> Iterator[list[BatchState]]:
         """The passes at this stage, as many of one role at once as its banks have room to answer."""
-        banks = [bank for bank in self.schedule.banks if bank.startswith(f"{self._stage}.")]
-        fan, budget = max(map(self.schedule.banks.__getitem__, banks), default=0), self.resources.budget
-        sizes = (array.nbytes for bank in banks for array in arrays_in(self._banks[bank].parameters()))
+        moe_top_k = [moe for moe in self.schedule.moe_top_k if moe.startswith(f"{self._stage}.")]
+        fan, budget = (
+            max(map(self.schedule.moe_top_k.__getitem__, moe_top_k), default=0),
+            self.resources.budget,
+        )
+        sizes = (array.nbytes for moe in moe_top_k for array in arrays_in(self._moe_layers[moe].parameters()))
         # A GPU decodes every expert for each group. A CPU does not, and pays more for fresh memory.
         room = budget.cache // 4 if stand_ins() else min(max(budget.held, sum(sizes)), budget.work // 3)
-        group = list[Pass]()
+        group = list[BatchState]()
         for one in (one for one in self._all() if one.outer.path == self._stage):
             size = fan * sum(other.state.nbytes for other in [*group, one])
-            if group and (not fan or size > room or one.role is not group[0].role):
+            if group and (not fan or size > room or one.precision is not group[0].precision):
                 yield group
                 group = []
             group.append(one)
@@ -158,7 +169,7 @@ class Walk:
                     present.enter_context(one.present())
                     one.enter(final=True)
                 runs = [one.enter() for one in group]
-                while waiting := [run for run in runs if run.reach(self._banks)]:
+                while waiting := [run for run in runs if run.reach(self._moe_layers)]:
                     self._answer(waiting)
                 for one, run in zip(group, runs, strict=True):
                     one.outer.call.output, one.inner, run.result = run.result, None, None
@@ -168,13 +179,13 @@ class Walk:
                         mx.eval(arrays_in(one.outer.call.output))
                         self._move_on(one)
 
-    def _answer(self, waiting: list[Run]) -> None:
+    def _answer(self, waiting: list[Forward]) -> None:
         path = waiting[0].path or ""
         for number, passes in enumerate(self._passes if self.on_route else ()):
-            if self.on_route and (run := passes[Role.SOURCE].inner) in waiting:
+            if self.on_route and (run := passes[Precision.SOURCE].inner) in waiting:
                 self.on_route(number, path, experts.chosen_experts(run.call))
-        if path in self.schedule.banks and not self.weights.stock:
-            experts.answer_bank(self._banks[path], waiting)
+        if path in self.schedule.moe_top_k and not self.weights.stock:
+            experts.run_moe_layer(self._moe_layers[path], waiting)
         else:
             for run in waiting:
                 run.call.output = run.call.run()
@@ -182,8 +193,8 @@ class Walk:
     def calls(self) -> Iterator[Call]:
         """The source's call of this stage for each batch. A caller that runs one must run a copy."""
         for passes in self._passes:
-            with passes[Role.SOURCE].present():
-                yield passes[Role.SOURCE].outer.call
+            with passes[Precision.SOURCE].present():
+                yield passes[Precision.SOURCE].outer.call
 
     def outputs(self) -> Iterator[mx.array]:
         """After the loop: the source's hidden states from the last block, for each batch."""
@@ -192,17 +203,17 @@ class Walk:
     def results(self) -> Iterator[Any]:
         """After the loop: what the source's `forward` returns for each batch, still lazy."""
         for passes in self._passes:
-            with passes[Role.SOURCE].present():
-                passes[Role.SOURCE].outer.reach(())
-            result, passes[Role.SOURCE].outer.result = passes[Role.SOURCE].outer.result, None
+            with passes[Precision.SOURCE].present():
+                passes[Precision.SOURCE].outer.reach(())
+            result, passes[Precision.SOURCE].outer.result = passes[Precision.SOURCE].outer.result, None
             yield result
 
-    def stops(self) -> Iterator[Stop]:
+    def linears(self) -> Iterator[Linears]:
         """The teams of wanted modules at this stage, in the order of their calls."""
         arrived = [
             (batch, passes)
             for batch, passes in zip(self._batches, self._passes, strict=True)
-            if passes[Role.SOURCE].outer.path == self._stage
+            if passes[Precision.SOURCE].outer.path == self._stage
         ]
-        stage = Stage(self._stage, arrived, self.schedule, self.weights, self.resources, self.fallbacks)
-        return stage.stops(self.teams.get(self._stage, ()))
+        stage = BlockInputs(self._stage, arrived, self.schedule, self.weights, self.resources, self.fallbacks)
+        return stage.linears(self.input_groups.get(self._stage, ()))

@@ -3,12 +3,17 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import mlx.core as mx
 import psutil
 
 from mlxq.device import on_cpu, stand_ins
 from mlxq.device.threads import cores
+from mlxq.errors import MlxqError
+from mlxq.recipe import parse_size
+from mlxq.walk.ranks import Ranks
+from mlxq.wording import argument
 
 _BATCH_TOKENS = 2048
 _BATCH_VALUES = 1 << 24
@@ -88,3 +93,19 @@ class Budget:
             stack.callback(mx.set_cache_limit, mx.set_cache_limit(self.cache))
             stack.callback(mx.set_memory_limit, mx.set_memory_limit(self.limit))
             yield
+
+
+@dataclass(frozen=True)
+class Resources:
+    budget: Budget
+    folder: Path | None = None
+    """Where hidden states go past the budget. With None, the system's temporary folder."""
+    ranks: Ranks = Ranks()  # noqa: RUF009
+
+
+def parse_memory(size: int | str | None) -> int | None:
+    if isinstance(size, str):
+        return parse_size(size)
+    if size is not None and size < 1:
+        raise MlxqError(f"{argument('max_memory')} is {size}. Give a size, such as 12GB.")
+    return size

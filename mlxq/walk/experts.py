@@ -13,22 +13,22 @@ import numpy as np
 from mlxq.device import stand_ins
 from mlxq.device.kernels import placed_rows
 from mlxq.walk.budget import batch_tokens
-from mlxq.walk.hooks import Call, Role, Run, Site, hidden, intercepted
-from mlxq.walk.subject import Rows
+from mlxq.walk.hooks import Call, Forward, Precision, Site, hidden, intercepted
+from mlxq.walk.walkable import InputRows
 from mlxq.walk.weights import rows_of
 
 _PIECE_BATCHES = 4
 """An expert's rows need no attention, so more of them than a batch's fit at once."""
 
 
-def router_scores(caller: Call, bank: nn.Module, call: Call) -> mx.array:
+def router_scores(caller: Call, moe: nn.Module, call: Call) -> mx.array:
     """How much of each chosen expert's output reaches its caller's: [T, k].
 
     The scores are local to the caller, but they are the derivative of its output by the bank's.
     """
 
     def with_output(y: mx.array) -> mx.array:
-        with intercepted([Site("", bank)], lambda *_: y):
+        with intercepted([Site("", moe)], lambda *_: y):
             return hidden(caller.copy().run()).sum()
 
     slope = mx.grad(with_output)(mx.ones((*call.indices.shape, call.x.shape[-1])))
@@ -46,10 +46,10 @@ def chosen_experts(call: Call) -> mx.array:
 
 
 def _pieces(
-    bank: nn.Module, routes: np.ndarray, experts: Sequence[int], batches: float = _PIECE_BATCHES
+    moe: nn.Module, routes: np.ndarray, experts: Sequence[int], batches: float = _PIECE_BATCHES
 ) -> Iterator[tuple[np.ndarray, dict[int, slice]]]:
     """The places in `routes` [T, k] that name `experts`, a bounded number at a time, and each expert's."""
-    widest = max(max(part.weight.shape[1:]) for part in bank.values() if "weight" in part)
+    widest = max(max(part.weight.shape[1:]) for part in moe.values() if "weight" in part)
     size, order = (
         math.ceil(batches * batch_tokens(_PIECE_BATCHES * widest)),
         np.argsort(routes, None, "stable"),
@@ -74,12 +74,12 @@ def _pieces(
         yield joined()
 
 
-def _run(bank: nn.Module, rows: mx.array, role: Role, spans: dict[int, slice]) -> Run:
+def _run(moe: nn.Module, rows: mx.array, precision: Precision, spans: dict[int, slice]) -> Forward:
     """One index is too few for the bank to sort by. The run's `experts` say whose rows are which."""
-    return Run(partial(bank, rows, mx.zeros((1, 1), mx.uint32)), role, spans)
+    return Forward(partial(moe, rows, mx.zeros((1, 1), mx.uint32)), precision, spans)
 
 
-def answer_bank(bank: nn.Module, runs: Sequence[Run]) -> None:
+def run_moe_layer(moe: nn.Module, runs: Sequence[Forward]) -> None:
     """Answer the runs of one role that wait at a bank, so that each expert's weights are decoded once."""
     x = mx.concatenate([rows_of(run.call.x) for run in runs])
     routes = np.asarray(mx.concatenate([chosen_experts(run.call) for run in runs]))
@@ -87,11 +87,11 @@ def answer_bank(bank: nn.Module, runs: Sequence[Run]) -> None:
 
     def output(piece: tuple[np.ndarray, dict[int, slice]]) -> mx.array:
         places, spans = piece
-        (run := _run(bank, x[mx.array(places // routes.shape[1])], runs[0].role, spans)).reach(())
+        (run := _run(moe, x[mx.array(places // routes.shape[1])], runs[0].precision, spans)).reach(())
         return rows_of(run.result)
 
     batches = 0.5 if stand_ins() else _PIECE_BATCHES  # small enough for every core to get some
-    pieces, start = list(_pieces(bank, routes, range(routes.max() + 1), batches)), 0
+    pieces, start = list(_pieces(moe, routes, range(routes.max() + 1), batches)), 0
     y = placed_rows(output, pieces, [places for places, _ in pieces], x.shape[-1])
     for run in runs:
         run.call.output = y[start : (start := start + run.call.indices.size)].reshape(
@@ -103,23 +103,25 @@ def answer_bank(bank: nn.Module, runs: Sequence[Run]) -> None:
 class Routed:
     """What a bank was given."""
 
-    inputs: dict[Role, mx.array]
+    inputs: dict[Precision, mx.array]
     """[T, D] of each role."""
     routes: np.ndarray
     """[T, k]: the experts of each token, as the last role chose them."""
     weights: np.ndarray
     """[T, k]"""
 
-    def rows(self, bank: nn.Module, stack: str, experts: Sequence[int]) -> Iterator[list[Rows]]:
+    def rows(self, moe: nn.Module, stack: str, experts: Sequence[int]) -> Iterator[list[InputRows]]:
         """What reaches one of the bank's stacks. The source follows the quantized model's routes."""
-        for places, spans in _pieces(bank, self.routes, experts):
+        for places, spans in _pieces(moe, self.routes, experts):
             tokens, seen = mx.array(places // self.routes.shape[1]), []
-            for role, x in self.inputs.items():
-                (run := _run(bank, x[tokens], role, spans)).reach({stack})
+            for precision, x in self.inputs.items():
+                (run := _run(moe, x[tokens], precision, spans)).reach({stack})
                 seen.append(rows_of(run.call.x))
                 run.close()
             weights = mx.array(self.weights.ravel()[places], mx.float32)
             yield [
-                Rows(e, seen[-1][own], seen[0][own] if len(seen) > 1 else None, weights[own], tokens[own])
+                InputRows(
+                    e, seen[-1][own], seen[0][own] if len(seen) > 1 else None, weights[own], tokens[own]
+                )
                 for e, own in spans.items()
             ]

@@ -26,7 +26,7 @@ def map_arrays(change: Callable[[mx.array], mx.array], tree: Any) -> Any:
     return tree_map(lambda leaf: change(leaf) if isinstance(leaf, mx.array) else leaf, tree)
 
 
-def hollow(tree: Any) -> Any:
+def shapes_only(tree: Any) -> Any:
     """The same shapes, in no memory."""
     return map_arrays(lambda array: mx.zeros(array.shape, array.dtype), tree)
 
@@ -98,21 +98,21 @@ def intercepted(sites: Iterable[Site], handle: Callable[[str, Call], Any]) -> It
         yield
 
 
-class Role(Enum):
+class Precision(Enum):
     """Whose weights a run computes with."""
 
     SOURCE = "source"
     QUANTIZED = "quantized"
 
 
-class Run(greenlet):
+class Forward(greenlet):
     """A function that pauses when it calls a module of interest. `pause` must intercept those modules."""
 
     def __init__(
-        self, function: Callable[[], Any], role: Role, experts: dict[int, slice] | None = None
+        self, function: Callable[[], Any], precision: Precision, experts: dict[int, slice] | None = None
     ) -> None:
         super().__init__(function)
-        self.role = role
+        self.precision = precision
         self.experts = experts
         """For a run of a bank's code on rows that are sorted already: the rows of each expert."""
         self.path: str | None = None
@@ -142,7 +142,7 @@ class Run(greenlet):
 
 def pause(path: str, call: Call) -> Any:
     """The handler that makes runs stop. A call from anywhere else goes through."""
-    if not isinstance(run := getcurrent(), Run):
+    if not isinstance(run := getcurrent(), Forward):
         return call.run()
     run.calls[path] = call
     try:

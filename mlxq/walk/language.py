@@ -10,12 +10,12 @@ import mlx.nn as nn
 from mlx.utils import tree_map
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlxq.checkpoint.architecture import blocks_of
-from mlxq.checkpoint.source import Source
 from mlxq.errors import MlxqError
+from mlxq.source.architecture import blocks_of
+from mlxq.source.checkpoint import Source
 from mlxq.walk.hooks import Call, Site, arrays_in, hidden, intercepted, map_arrays, product_site
 from mlxq.walk.schedule import unwalkable
-from mlxq.walk.subject import Subject
+from mlxq.walk.walkable import Walkable
 from mlxq.wording import argument
 
 _PROBE = (3, 7)
@@ -40,15 +40,15 @@ def forward(model: nn.Module, tokens: mx.array) -> Any:
     return model(tokens, cache=caches) if (caches := caches_for(model, tokens)) else model(tokens)
 
 
-def language_model(name: str, load: Callable[[], nn.Module], **more: Any) -> Subject:
+def language_model(name: str, load: Callable[[], nn.Module], **more: Any) -> Walkable:
     blocks, probe = list(blocks_of(more.get("outline", load)())), mx.zeros(_PROBE, mx.int32)
-    subject = Subject(name, load, blocks, forward, probe, probe.size, **more)
+    walkable = Walkable(name, load, blocks, forward, probe, probe.size, **more)
     if not blocks:
-        raise unwalkable(subject, "it has no list of layers")
-    return subject
+        raise unwalkable(walkable, "it has no list of layers")
+    return walkable
 
 
-def subject_of(source: Source) -> Subject:
+def walkable_source(source: Source) -> Walkable:
     outline = partial(source.load, shapes_only=True)
     return language_model(
         source.location.name, source.load, outline=outline, read=source.read, read_ahead=source.read_ahead
@@ -80,7 +80,7 @@ def _unknown(leaf: Any) -> Any:
     return leaf
 
 
-class Ends:
+class EmbedAndHead:
     """The model's own code before and after its blocks, none of which runs.
 
     A window's logits can be larger than a block, so they are taken a few rows at a time. A row is a token's
@@ -160,3 +160,8 @@ class Ends:
         with intercepted(self._blocks, lambda path, call: self._answer(path, found.setdefault(path, call).x)):
             forward(self._model, tokens)
         return found
+
+
+def split_windows(windows: mx.array, tokens: int) -> list[mx.array]:
+    step = max(1, tokens // windows.shape[1])
+    return [windows[start : start + step] for start in range(0, len(windows), step)]

@@ -9,12 +9,12 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlxq.checkpoint.survey import quantizable
+from mlxq.source.survey import quantizable
 from mlxq.walk.schedule import Schedule, parent, schedule
-from mlxq.walk.subject import Subject
+from mlxq.walk.walkable import Walkable
 
 
-def twin(model: nn.Module) -> nn.Module:
+def shared_copy(model: nn.Module) -> nn.Module:
     """A copy in evaluation mode. It shares the weights' memory, and attributes such as compiled functions."""
     attributes = [[vars(module), dict(module)] for module in model.modules()]
     leaves = (leaf for _, leaf in tree_flatten(attributes, is_leaf=nn.Module.is_module))
@@ -41,9 +41,9 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
     return blocks
 
 
-def schedule_called(subject: Subject) -> Schedule:
+def schedule_called(walkable: Walkable) -> Schedule:
     """The schedule with only those of the subject's blocks that a forward pass calls exactly once."""
-    found = schedule(subject)
+    found = schedule(walkable)
     calls = Counter(found.blocks)
-    blocks = [block for block in subject.blocks if calls[block] == 1]
-    return found if len(blocks) == len(subject.blocks) else schedule(replace(subject, blocks=blocks))
+    blocks = [block for block in walkable.blocks if calls[block] == 1]
+    return found if len(blocks) == len(walkable.blocks) else schedule(replace(walkable, blocks=blocks))

@@ -8,6 +8,10 @@ from typing import TypeVar
 import mlx.core as mx
 import numpy as np
 
+from mlxq.environment import launch_rank
+from mlxq.errors import MlxqError
+from mlxq.wording import summary
+
 Item = TypeVar("Item")
 
 _ROW = 4096
@@ -58,3 +62,13 @@ class Ranks:
         parts = self.exchange(arrays)
         names = dict.fromkeys(name for part in parts for name in part)
         return {name: mx.concatenate([part[name] for part in parts if name in part]) for name in names}
+
+
+def launched_group() -> mx.distributed.Group | None:
+    if launch_rank() is None:
+        return None
+    try:
+        group = mx.distributed.init()
+    except RuntimeError as error:
+        raise MlxqError(f"The ranks cannot connect: {summary(error)} Check mlx.launch's hosts.") from error
+    return group if group.size() > 1 else None

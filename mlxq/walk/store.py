@@ -6,7 +6,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlxq.checkpoint.workspace import seal
+from mlxq.disk import seal
 
 
 def file_of(folder: Path, name: str) -> Path:

@@ -11,13 +11,13 @@ import numpy as np
 from greenlet import getcurrent
 from mlx.utils import tree_flatten, tree_unflatten
 
-from mlxq.checkpoint.survey import is_expert_stack, quantizable
 from mlxq.device import stand_ins
 from mlxq.device.kernels import by_expert, decoded, matrix_of
 from mlxq.packing import Packed
+from mlxq.source.survey import is_expert_stack, quantizable
 from mlxq.walk.budget import Budget
-from mlxq.walk.hooks import Call, Role, Site, hollow, intercepted, product_site
-from mlxq.walk.subject import Subject
+from mlxq.walk.hooks import Call, Precision, Site, intercepted, product_site, shapes_only
+from mlxq.walk.walkable import Walkable
 
 
 def rows_of(x: mx.array) -> mx.array:
@@ -32,9 +32,9 @@ def _times(x: mx.array, weight: Callable[[], mx.array]) -> mx.array:
 
 
 class Weights:
-    def __init__(self, subject: Subject, budget: Budget, stock: bool = False) -> None:
-        self.model = model = subject.load()
-        self.modules, self.stock, self._read = quantizable(model), stock, subject.read
+    def __init__(self, walkable: Walkable, budget: Budget, stock: bool = False) -> None:
+        self.model = model = walkable.load()
+        self.modules, self.stock, self._read = quantizable(model), stock, walkable.read
         self.named: dict[str, nn.Module] = dict(model.named_modules())
         self.rounded: dict[str, Packed] = {}
         """What the quantized role computes with, where it differs from the source."""
@@ -83,7 +83,7 @@ class Weights:
     def release(self, block: str) -> None:
         """Drop a block's weights, and keep their shapes."""
         module = self.named[block]
-        module.update(hollow(module.parameters()))
+        module.update(shapes_only(module.parameters()))
         self.rounded = {path: p for path, p in self.rounded.items() if not path.startswith(f"{block}.")}
         self._kept.clear()
 
@@ -102,7 +102,7 @@ class Weights:
 
     def _apply(self, path: str, call: Call) -> Any:
         module, run, x = self.modules[path], getcurrent(), call.x
-        rounded = getattr(run, "role", None) is Role.QUANTIZED and path in self.rounded
+        rounded = getattr(run, "precision", None) is Precision.QUANTIZED and path in self.rounded
         values, stored = partial(self._values, path, rounded), module.weight
         mx.eval(stored)
 

@@ -126,4 +126,4 @@ def use_compiled_products(model: nn.Module) -> None:
         if "weight" in module:
             grid = Grid(module.bits, module.group_size, module.mode) if "scales" in module else None
             module._matrix = Matrix(module.weight, module.get("scales"), module.get("biases"), grid)
-        object.__setattr__(module, "__class__", _compiled_class(type(module)))
+        object.__setattr__(module, "__class__", _compiled_class(module.__class__))

@@ -7,8 +7,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlxq.device.compiled import pool
-from mlxq.device.compiled.jit import FAST_MATH, address_of, inline, kernel
 from mlxq.device.numpy_ops import readable
+from mlxq.upstream.jit import FAST_MATH, Scalar, address_of, inline, kernel
 
 _stock_rope, _stock_rms_norm = mx.fast.rope, mx.fast.rms_norm
 
@@ -17,7 +17,7 @@ _LN2_HIGH, _LN2_LOW = np.float32(0.693359375), np.float32(-2.12194440e-4)
 
 
 @kernel(fastmath={"contract"}, forceinline=True)
-def _exp(x: float) -> float:
+def _exp(x: Scalar) -> Scalar:
     """To 3e-7 of the result, in steps that vectorize. It saturates at e^±87."""
     x = np.float32(87) if x > 87 else np.float32(-87) if x < -87 else x
     power = np.rint(x * np.float32(1.442695))
@@ -41,7 +41,7 @@ def apply_gate(up: np.ndarray, gate: np.ndarray) -> None:
 
 
 @kernel(fastmath=FAST_MATH)
-def _normalized(x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
+def _normalized(x: np.ndarray, weight: np.ndarray, eps: Scalar) -> np.ndarray:
     out = np.empty_like(x)
     for r in range(len(x)):
         total = np.float32(0)
@@ -53,7 +53,7 @@ def _normalized(x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
     return out
 
 
-def rms_norm(x: mx.array, weight: mx.array | None, eps: float, **more: Any) -> mx.array:
+def rms_norm(x: mx.array, weight: mx.array | None, eps: Scalar, **more: Any) -> mx.array:
     if more or weight is None or not x.dtype == weight.dtype == mx.float32:
         return _stock_rms_norm(x, weight, eps, **more)
     rows = readable(x).reshape(-1, x.shape[-1])
@@ -108,7 +108,7 @@ def _attention_task() -> int:
     return address_of(_attend, pool.TASK)
 
 
-def attention_of_one(q: mx.array, k: mx.array, v: mx.array, scale: float) -> mx.array:
+def attention_of_one(q: mx.array, k: mx.array, v: mx.array, scale: Scalar) -> mx.array:
     """For q [B, heads, 1, D], and k and v [B, fewer heads, S, D] as they lie in the cache. No gradient."""
     mx.eval(q, k, v)
     out = np.zeros((*q.shape[:-1], v.shape[-1]), np.float32)

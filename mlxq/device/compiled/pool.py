@@ -12,8 +12,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from mlxq.device.compiled.jit import kernel
 from mlxq.device.threads import cores
+from mlxq.upstream.jit import kernel
 
 TASK = types.void(types.CPointer(types.int64), types.int64)
 """`task(arguments, number)`. Arrays are among the arguments by their addresses."""

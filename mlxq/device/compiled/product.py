@@ -12,10 +12,10 @@ from numba.extending import intrinsic
 
 from mlxq.device.compiled import pool
 from mlxq.device.compiled.formats import LANES, Emitter, Format, input_factors
-from mlxq.device.compiled.jit import address_of, inline, kernel
 from mlxq.device.numpy_ops import readable
 from mlxq.device.threads import in_parallel
 from mlxq.grid import Grid
+from mlxq.upstream.jit import address_of, inline, kernel
 
 _TASK_WEIGHTS = 1 << 17
 _TILE_WEIGHTS = 1 << 18

@@ -11,10 +11,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxq.device.compiled.jit import FAST_MATH, inline, kernel
 from mlxq.device.numpy_ops import blank, readable
 from mlxq.device.threads import cores, in_parallel
 from mlxq.grid import Grid
+from mlxq.upstream.jit import FAST_MATH, Scalar, inline, kernel
 
 _TILE = 128
 _SHARED_WEIGHTS = 1 << 16
@@ -22,7 +22,7 @@ _SHARED_WEIGHTS = 1 << 16
 
 _ZERO, _HALF, _ONE, _TWO = map(np.float32, (0, 0.5, 1, 2))
 
-Rule = tuple[int, bool, bool, int, int]
+GridRule = tuple[int, bool, bool, int, int]
 """A grid's bits, `symmetric` and `integer_zero`, and the bits of mantissa of its scales and its biases."""
 
 _MANTISSA = {mx.float32: 23, mx.float16: 10, mx.bfloat16: 7}
@@ -31,12 +31,12 @@ _fast = partial(kernel, fastmath=FAST_MATH)
 
 
 @inline
-def _nearest(position: float, top: float) -> float:
+def _nearest(position: Scalar, top: Scalar) -> Scalar:
     return np.floor(min(max(position + _HALF, _ZERO), top))
 
 
 @kernel
-def _with_mantissa(x: float, mantissa: int) -> float:
+def _with_mantissa(x: Scalar, mantissa: int) -> Scalar:
     """`x` rounded to float32, float16 or bfloat16."""
     if mantissa == 10 and abs(x) < 2.0**-14:
         return np.float32(np.rint(x * 2.0**24) / 2.0**24)
@@ -49,14 +49,14 @@ def _with_mantissa(x: float, mantissa: int) -> float:
 
 
 @inline
-def _zero_point(scale: float, bias: float, rule: Rule) -> float:
+def _zero_point(scale: Scalar, bias: Scalar, rule: GridRule) -> Scalar:
     if rule[1]:
         return np.float32(1 << rule[0] - 1)
     return min(max(np.rint(-bias / (scale if scale else _ONE)), _ZERO), np.float32((1 << rule[0]) - 1))
 
 
 @inline
-def _as_stored(scale: float, bias: float, rule: Rule) -> tuple[float, float]:
+def _as_stored(scale: Scalar, bias: Scalar, rule: GridRule) -> tuple[Scalar, Scalar]:
     stored = _with_mantissa(scale, rule[3])
     if rule[1] or rule[2]:
         bias = stored * -_zero_point(scale, bias, rule)
@@ -64,7 +64,7 @@ def _as_stored(scale: float, bias: float, rule: Rule) -> tuple[float, float]:
 
 
 @kernel
-def _make_divisible(scale: np.ndarray, bias: np.ndarray, rule: Rule) -> None:
+def _make_divisible(scale: np.ndarray, bias: np.ndarray, rule: GridRule) -> None:
     least = np.float32(2.0**-24 if rule[3] == 10 else 2.0**-60)
     for t in range(_TILE):
         s, b = _as_stored(scale[t], bias[t], rule)
@@ -72,7 +72,7 @@ def _make_divisible(scale: np.ndarray, bias: np.ndarray, rule: Rule) -> None:
 
 
 @kernel
-def _least_squares(sums: np.ndarray, total: float, rule: Rule, fit: np.ndarray) -> None:
+def _least_squares(sums: np.ndarray, total: Scalar, rule: GridRule, fit: np.ndarray) -> None:
     """`sums` holds c, v, cc and cv. `fit` holds a scale and bias, and gets the best ones and their gain."""
     anchored = rule[1] or rule[2]
     for t in range(_TILE):
@@ -85,7 +85,7 @@ def _least_squares(sums: np.ndarray, total: float, rule: Rule, fit: np.ndarray) 
 
 
 @inline
-def _start(low: float, high: float, top: float, number: int, rule: Rule) -> tuple[float, float]:
+def _start(low: Scalar, high: Scalar, top: Scalar, number: int, rule: GridRule) -> tuple[Scalar, Scalar]:
     slack = min(np.float32(0.9) / top, np.float32(0.25))
     if rule[1]:
         half = np.float32(1 << rule[0] - 1)
@@ -99,7 +99,7 @@ def _start(low: float, high: float, top: float, number: int, rule: Rule) -> tupl
 
 
 @_fast
-def _improve(v: np.ndarray, importance: np.ndarray, top: np.ndarray, rule: Rule, fit: np.ndarray) -> None:
+def _improve(v: np.ndarray, importance: np.ndarray, top: np.ndarray, rule: GridRule, fit: np.ndarray) -> None:
     origin, inverse, sums = fit[1].copy(), np.empty(_TILE, np.float32), np.zeros((4, _TILE), np.float32)
     for t in range(_TILE):
         inverse[t] = _ONE / (fit[0, t] if fit[0, t] else _ONE)
@@ -117,7 +117,7 @@ def _improve(v: np.ndarray, importance: np.ndarray, top: np.ndarray, rule: Rule,
 
 
 @kernel
-def _fit_grid(v: np.ndarray, importance: np.ndarray, top: np.ndarray, rule: Rule) -> np.ndarray:
+def _fit_grid(v: np.ndarray, importance: np.ndarray, top: np.ndarray, rule: GridRule) -> np.ndarray:
     low, high = v[0].copy(), v[0].copy()
     for g in range(len(v)):
         for t in range(_TILE):
@@ -188,7 +188,7 @@ def _put(array: np.ndarray, first: int, tile: np.ndarray) -> None:
 
 
 @_fast
-def _round_group(rule: Rule, start: int, end: int, tops: np.ndarray, arrays: Any) -> None:
+def _round_group(rule: GridRule, start: int, end: int, tops: np.ndarray, arrays: Any) -> None:
     values, inverse, all_codes, scales, biases, rounded, losses = arrays
     size = len(inverse)
     importance, feedback = np.empty(size, np.float32), np.empty_like(inverse)
@@ -217,7 +217,7 @@ def _round_group(rule: Rule, start: int, end: int, tops: np.ndarray, arrays: Any
 
 
 @_fast
-def _refine_group(rule: Rule, start: int, end: int, tops: np.ndarray, arrays: Any) -> None:
+def _refine_group(rule: GridRule, start: int, end: int, tops: np.ndarray, arrays: Any) -> None:
     old_codes, old_scales, old_biases, old_errors, pulls, h, all_codes, scales, biases, errors, savings = (
         arrays
     )

@@ -1,1 +1,0 @@
-"""Read a source lazily, and write a folder safely."""

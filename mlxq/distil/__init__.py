@@ -1,1 +1,0 @@
-"""Training a quantized model, the student, against its source."""

@@ -1,1 +1,0 @@
-"""One job a file. `mlxq` exports their functions."""

@@ -1,0 +1,1 @@
+"""Writes a folder safely, describes it, and uploads it."""

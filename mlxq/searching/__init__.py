@@ -1,0 +1,1 @@
+"""The plan that loses least at a given size."""

@@ -1,0 +1,1 @@
+"""Readers of the TQ and int8 manifests."""

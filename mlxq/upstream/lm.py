@@ -1,0 +1,37 @@
+"""The private names of mlx-lm that mlxq relies on."""
+
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm import utils
+
+decode_floats, encode_floats = utils._decode_tagged_floats, utils._encode_tagged_floats
+"""Between a config and its JSON, in which transformers writes infinity and NaN as tagged objects."""
+
+
+def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
+    """The `Model` and `ModelArgs` of a config. Raises ValueError for a type that mlx-lm lacks."""
+    return utils._get_classes(config)
+
+
+def wrapped_tokenizer(folder: Path, stops: Any, trust_remote_code: bool) -> Any:
+    """The folder's tokenizer as `mlx_lm.load` gives it, with `stops` as its end tokens."""
+    defaults = None
+    # mlx-lm imports the stated type's module for these, and its `olmo`, which mlxq never runs, exits.
+    with suppress(SystemExit), redirect_stdout(None):
+        defaults = utils._tokenizer_defaults(folder)
+    settings = {"trust_remote_code": trust_remote_code}
+    return utils._load_tokenizer(folder, settings, eos_token_ids=stops, defaults=defaults)
+
+
+def set_yarn_periods(rope: Any, periods: mx.array) -> None:
+    """Give a `YarnRoPE` other periods: the inverses of its frequencies."""
+    rope._freqs = periods
+
+
+def empty_cache(cache: Any) -> None:
+    """Empty a layer's KV cache in place, whether plain, rotating or quantized."""
+    cache.keys = cache.values = None
+    cache.offset = cache._idx = 0
