@@ -20,7 +20,7 @@ from published import sizes
 SMALL_VOCABULARY = {"vocab_size": 512}
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "wide-mlp": ("Llama-3.1-8B", sizes(1, 256, 4096, 2, 2) | SMALL_VOCABULARY),
-    "wide-vocabulary": ("Llama-3.1-8B", sizes(2, 64, 128, 2, 2) | {"head_dim": 32, "vocab_size": 250_000}),
+    "wide-vocabulary": ("Llama-3.1-8B", sizes(1, 256, 512, 2, 2) | {"vocab_size": 250_000}),
     "dense": ("Llama-3.1-8B", sizes(2, 1024, 4096, 8, 2) | {"vocab_size": 32_000}),
     "moe": (
         "Qwen3-30B-A3B",
@@ -107,8 +107,9 @@ def tokens(bench: Bench) -> None:
 def vocabulary(bench: Bench) -> None:
     model, output = bench.model("wide-vocabulary"), bench.scratch / "scored"
     bench.run("quantize --method rtn", "quantize", model, "-r", "4bit", "--method", "rtn", "-o", output)
-    scoring = bench.run("eval wide-vocabulary", "eval", output, "--source", model)
-    bench.targets["eval with 250,000 words, GB"] = scoring.megabytes / 1e3, 1.2
+    budget = "--windows", 2, "--max-memory", "1GB"
+    scoring = bench.run("eval wide-vocabulary", "eval", output, "--source", model, *budget)
+    bench.targets["eval with 250,000 words, GB"] = scoring.megabytes / 1e3, 1
     bench.targets["search with 250,000 words, GB"] = bench.make("search", "wide-vocabulary", 16384) / 1e3, 1.2
 
 

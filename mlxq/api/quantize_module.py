@@ -30,13 +30,13 @@ from mlxq.walk.modules import repeated_blocks, schedule_called, shared_copy
 from mlxq.walk.walkable import Batch, Walkable
 from mlxq.wording import Summarized, argument, summary
 
-Forward = Callable[[Any, Any], Any]
+ForwardFunction = Callable[[Any, Any], Any]
 
 _BROKEN = 0.25
 """A share of the output's energy that rounding to 8 bits never costs."""
 
 
-def _output(module: nn.Module, forward: Forward, batch: Any, grids: Mapping[str, Grid]) -> mx.array:
+def _output(module: nn.Module, forward: ForwardFunction, batch: Any, grids: Mapping[str, Grid]) -> mx.array:
     """All floats that a copy returns, with `grids` plainly rounded."""
     model = shared_copy(module)
     model.set_dtype(mx.float32)
@@ -49,7 +49,7 @@ def _output(module: nn.Module, forward: Forward, batch: Any, grids: Mapping[str,
     return mx.nan_to_num(joined, posinf=0, neginf=0)
 
 
-def _obstacles(module: nn.Module, forward: Forward, batch: Any) -> dict[str, str]:
+def _obstacles(module: nn.Module, forward: ForwardFunction, batch: Any) -> dict[str, str]:
     """The modules whose weight the model's code reads directly, as in `x.astype(self.proj.weight.dtype)`."""
     output = partial(_output, module, forward, batch)
     try:
@@ -107,7 +107,7 @@ def quantize_module(
     recipe: RecipeLike,
     batches: Iterable[Any] = (),
     *,
-    forward: Forward | None = None,
+    forward: ForwardFunction | None = None,
     method: str | None = None,
     max_memory: int | str | None = None,
     progress: Progress = silent,

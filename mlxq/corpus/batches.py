@@ -1,4 +1,4 @@
-"""Windows of tokens as the batches of a walk, with very short ones that show how texts begin.
+"""Windows of tokens as batches, with two-token windows that exercise the attention sink.
 
 Many models turn a text's first token into an attention sink, by a path that no other token takes. Ordinary
 windows hold too few first tokens to protect that path, and a model that loses it fails on the whole text.
@@ -33,7 +33,7 @@ _BATCH_TOKENS = 256
 
 
 def chat_opening(tokenizer: Any) -> list[int] | None:
-    """None if the chat template refuses a plain conversation."""
+    """The tokens that start a chat, or None if the template refuses a plain conversation."""
     try:
         chat = render({"messages": [{"role": "user", "content": "Hello"}], "tools": None}, tokenizer)
     except MlxqError:

@@ -57,7 +57,7 @@ def _messages(turns: Any, name: str) -> list[dict[str, Any]]:
 
 
 def _said(fields: dict[str, Any], name: str | None, role: str) -> list[dict[str, Any]]:
-    """A field as turns. It may be a list of turns already, as in TRL's conversational data sets."""
+    """A field as a list of chat turns. It may be one already, as in TRL's data sets."""
     value = fields.get(name or "")
     if isinstance(value, list):
         return _messages(value, str(name))

@@ -22,7 +22,7 @@ def _extra(module: str, needed_for: str) -> Any:
 
 
 def _without_nulls(value: Any) -> Any:
-    """A table gives every record the fields of all, and a chat template asks whether a field is there."""
+    """Drop null fields, which a table adds and a chat template would take as present."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

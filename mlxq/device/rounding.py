@@ -38,7 +38,7 @@ def _widened(values: np.ndarray) -> np.ndarray:
 
 
 def _turn(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A group in each column, since NumPy is slow along short rows; and their least and greatest values."""
+    """Transpose groups to columns, where NumPy is faster. Also returns each one's min and max."""
     x = _widened(columns := groups.T.copy())
     return columns, np.stack([x.min(0), x.max(0)])
 

@@ -96,7 +96,7 @@ def config_findings(folder: Path, report: Report | None) -> Iterator[str]:
 
 
 def _copies(tensors: Mapping[str, mx.array]) -> list[str]:
-    """Scales and biases with no weight: mlx-vlm takes Gemma 3's head from the embedding, but for those."""
+    """Scales and biases stored without a weight, which mlx-vlm needs for Gemma 3's tied head."""
     stems = {name: name.rpartition(".")[0] for name in tensors if name.endswith((".scales", ".biases"))}
     return [name for name, stem in stems.items() if f"{stem}.weight" not in tensors and "lm_head" in stem]
 

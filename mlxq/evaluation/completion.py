@@ -27,7 +27,7 @@ class Prompt:
 
 
 def _batched(model: nn.Module, prompts: Sequence[Prompt], ended: set[int]) -> Iterator[tuple[int, int]]:
-    """The index of a prompt and its next token, until the index is in `ended`."""
+    """Yield the index of a prompt and its next token, until that index is in `ended`."""
     with closing(BatchGenerator(model, completion_batch_size=_BATCH, prefill_batch_size=4)) as batch:
         samplers = [make_sampler(**prompt.sampling) for prompt in prompts]
         ids = batch.insert([p.tokens for p in prompts], [p.max_tokens for p in prompts], samplers=samplers)
@@ -39,7 +39,7 @@ def _batched(model: nn.Module, prompts: Sequence[Prompt], ended: set[int]) -> It
 
 
 def _singly(model: nn.Module, prompts: Sequence[Prompt], ended: set[int]) -> Iterator[tuple[int, int]]:
-    """The same, for a model whose caches mlx-lm cannot batch."""
+    """As `_batched`, one prompt at a time, for a model whose caches mlx-lm cannot batch."""
     for i, prompt in enumerate(prompts):
         sampler = make_sampler(**prompt.sampling)
         for token, _ in generate_step(

@@ -50,7 +50,7 @@ class Predictions:
     """By module of experts: the experts [..., k] that each of its calls chose."""
 
     def logits(self) -> Iterator[mx.array]:
-        """Those of `rows`, a piece at a time."""
+        """The logits of final hidden states `rows`, a piece at a time."""
         with self.weights.in_use():
             for start in range(0, len(self.rows), self.piece):
                 yield self.ends.logits(self.rows[start : start + self.piece])
@@ -65,6 +65,8 @@ class Predictor:
         self._weights = max(blocks, default=0) + 2 * (weight_bytes(model) - sum(blocks))
         """One block, and the embedding and head of the source and of one other model."""
         self._room = self.budget.limit - self._weights
+        self.logits_budget = Budget(self._weights + max(0, self._room) // 4)
+        """MLX queues work up to its limit, and would otherwise widen all slices of a head at once."""
         self._width, self._in_chunks = ends.width, Chunks(model).possible
         wanted = max(_PIECE_BYTES // (4 * ends.vocabulary), ends.width // 16)
         self._piece = max(1, min(wanted, self._room // (32 * 4 * ends.vocabulary)))
@@ -98,7 +100,7 @@ class Predictor:
         return [slice(*edges) for edges in pairwise([*starts, len(sequences)]) if sequences]
 
     def _batch_tokens(self, length: int) -> int:
-        """Those that a block takes at once, in a quarter of the room."""
+        """How many tokens a block takes at once, in a quarter of the free memory."""
         return min(_BATCH_TOKENS, max(_LEAST_TOKENS, self._room // 4 // self._working(length)))
 
     def _chunks(self, sequences: Sequence[Sequence[int]], padded: bool) -> Iterator[Chunk]:

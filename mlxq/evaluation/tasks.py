@@ -50,7 +50,7 @@ Scores = dict[tuple[str, str], dict[str, Any]]
 
 @dataclass(frozen=True)
 class TaskOptions:
-    """How the questions are put, under the harness's names."""
+    """How the questions are asked. The fields have lm-evaluation-harness's names."""
 
     limit: int | None = None
     num_fewshot: int | None = None
@@ -125,7 +125,7 @@ def _number(value: Any) -> float | None:
 
 
 def _scores(results: Mapping[str, Any]) -> Scores:
-    """A group that has figures of its own stands for its members."""
+    """The scores by task. A group that has scores of its own replaces its members."""
     members = results["group_subtasks"]
 
     def within(name: str) -> set[str]:

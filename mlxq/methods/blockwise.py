@@ -98,7 +98,7 @@ def solve_linears(
 def _solve(
     linears: Linears, grids: Mapping[str, Grid], metrics: Metrics, resources: Resources, result: Result
 ) -> None:
-    """Each rank solves its share of a bank's experts, and the whole of a dense module."""
+    """Round one group of linears into `result`. Ranks share out experts, but not a dense module."""
     ranks = Ranks() if linears.counts is None else resources.ranks
     mx.eval(dict(metrics))
 

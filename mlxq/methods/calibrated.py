@@ -39,7 +39,7 @@ def _results(
     resources: Resources,
     progress: Progress,
 ) -> Iterator[Result]:
-    """The walk on text that every rank makes."""
+    """Calibrate on `windows`, block by block. All ranks call this."""
     batches = calibration_batches(source, windows, traced.batch_tokens)
     metrics = output_metrics(traced, windows, resources, progress) if weighs_outputs else None
     return calibrate(traced, batches, grids, done, resources, progress, metrics)
@@ -52,7 +52,7 @@ def follow(
     grids: dict[str, Any],
     weighs_outputs: bool,
 ) -> None:
-    """The part of a rank other than the first."""
+    """What a rank other than the first does during calibration."""
     traced, grids = schedule(walkable_source(source)), {path: Grid(**grid) for path, grid in grids.items()}
     deque(_results(source, traced, mx.array(windows), grids, {}, weighs_outputs, resources, silent), 0)
 
@@ -119,7 +119,7 @@ class Calibrated(Method):
         return self.text.fingerprint() + ([self.images.digest] if self.images else []) if self.lossy else None
 
     def cost_model(self, exact: bool) -> CostModel | None:
-        """None if there is nothing to calibrate."""
+        """The cost model for this plan and text, or None if there is nothing to calibrate."""
         if not (self.lossy if exact else any(map(may_be_calibrated, self.plan.rows))):
             return None
         tokens = self.request.likely_tokens(self.default_tokens)

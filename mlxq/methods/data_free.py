@@ -55,7 +55,7 @@ def _rounded(path: str, weight: mx.array, grid: Grid) -> Solved:
 def solve_data_free(
     path: str, weight: mx.array, grid: Grid, *, calibrated: bool, source: Source | None = None
 ) -> Solved | None:
-    """None for a module that is to be `calibrated` and does not lie on its grid already."""
+    """Round a module without data. Returns None if it is left for calibration."""
     solved = _on_its_grid(path, weight, grid, source)
     if not solved and calibrated:
         if weight.dtype == mx.float16 and not is_finite(weight * 2):  # said now, not after the slow work

@@ -43,7 +43,7 @@ _QUESTIONS = (
 
 
 def _processor(source: Source) -> Callable[[Image.Image, str], ProcessedImage]:
-    """What makes the model's inputs of an image and a question about it."""
+    """The source's processor, which turns an image and a question into the model's inputs."""
     name = source.location.name
     if "vision" not in source.parts.roles.values():
         cause = (
@@ -71,7 +71,7 @@ def _processor(source: Source) -> Callable[[Image.Image, str], ProcessedImage]:
 
 
 def _inputs(source: Source, files: Sequence[Path], tokens: int) -> list[ProcessedImage]:
-    """Those of the first images whose prompts reach `tokens`."""
+    """The model's inputs for the first images, until their prompts reach `tokens`."""
     process, found, count = _processor(source), list[ProcessedImage](), 0
     for file in files:
         if count >= tokens:
@@ -94,7 +94,7 @@ def _inputs(source: Source, files: Sequence[Path], tokens: int) -> list[Processe
 
 @dataclass(frozen=True)
 class CalibrationImages:
-    """The images of a run, and the walks that take them. Those know modules by mlx-vlm's paths."""
+    """The images of a run, and calibration on them. Modules have mlx-vlm's paths there."""
 
     inputs: list[ProcessedImage]
     paths: dict[str, str]

@@ -37,7 +37,7 @@ def _is_possible(source: Source | None, path: str, weight: mx.array, grid: Grid)
 
 
 def _grids(row: Row, any_bits: bool, any_group: bool) -> Iterator[Grid]:
-    """Fewest bits first, then largest groups."""
+    """The grids that a lossless rule allows, with the fewest bits first, then the largest groups."""
     assert row.grid
     if row.grid.mode != "affine":
         yield row.grid

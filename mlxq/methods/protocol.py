@@ -90,7 +90,7 @@ class Method:
 
     @property
     def modules(self) -> set[str]:
-        """The paths of those that `run` rounds, unless they turn out to lie on their grid already."""
+        """The paths of the modules that `run` rounds, unless they lie on their grid already."""
         return set()
 
     @property

@@ -21,7 +21,7 @@ _MTP_BLOCK = "mtplx_mtp_quantization"
 
 
 def _block(modules: list[ModuleInfo], grids: Mapping[str, Grid]) -> Config:
-    """The settings of most weights, and an entry for each quantized module."""
+    """The config's `quantization`: the commonest settings, and an entry for each module."""
     weights: Counter[Grid] = Counter()
     entries: Config = {}
     for module in modules:

@@ -117,11 +117,11 @@ class Done:
         return cast(list[Record], self._shards.steps)
 
     def tensors(self) -> dict[str, mx.array]:
-        """Lazy."""
+        """All tensors written so far, as lazy arrays."""
         return self._shards.load()
 
     def modules(self) -> dict[str, Packed]:
-        """Lazy."""
+        """The quantized modules written so far, as lazy arrays."""
         tensors = self.tensors()
         return {
             p: take_packed(tensors, p, grid) for p, grid in self.grids.items() if f"{p}.weight" in tensors

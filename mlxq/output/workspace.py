@@ -27,14 +27,14 @@ def require_space(output: Path, nbytes: int) -> None:
 
 @dataclass(frozen=True)
 class Workspace:
-    """`root` lies beside `output`, so that a rename moves the finished folder into place."""
+    """A run's hidden folder. It lies beside `output`, so that a rename installs the result."""
 
     output: Path
     root: Path
 
     @property
     def staged(self) -> Path:
-        """The output in the making."""
+        """The folder that becomes the output."""
         return self.root / "model"
 
     def claim(self, key: str) -> None:

@@ -1,4 +1,4 @@
-"""What every slow job needs around it."""
+"""Context managers for slow jobs: staying awake, notices, faults of the device, and ranks."""
 
 import os
 import re

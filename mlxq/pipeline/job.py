@@ -1,4 +1,4 @@
-"""One folder to make."""
+"""A job: the source, plan, method and format of one output folder."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ from mlxq.walk.estimate import Estimate, estimate
 
 
 class Sink(Protocol):
-    """A format of folder. The results of a method always go to MLX shards, from which it makes its own."""
+    """An output format. A method's results go to MLX shards, from which a sink makes its files."""
 
     name: str
     """Part of the hash of a job's inputs."""

@@ -37,7 +37,7 @@ class LadderError(MlxqError):
 
 @dataclass(frozen=True)
 class WantedRung:
-    """A rung that was asked for."""
+    """One size of a ladder that was asked for, before it is made."""
 
     name: str
     """Of its folder and its repo."""

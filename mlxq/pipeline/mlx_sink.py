@@ -29,7 +29,7 @@ class MlxSink:
         return 0
 
     def preflight(self, plan: Plan) -> None:
-        """The dry run that every job gets is all that it needs."""
+        """Nothing to check beyond the dry run that every job gets."""
 
     def shard_folder(self, space: Workspace) -> Path:
         return space.staged

@@ -10,9 +10,9 @@ from mlxq.errors import MlxqError
 from mlxq.layout import PART_ROLES, Layout
 from mlxq.recipe import pattern
 from mlxq.recipe.fold import fold_groups, name_paths, template
-from mlxq.recipe.names import HEAD, WEIGHT, Found, Hit, Names
+from mlxq.recipe.names import HEAD, WEIGHT, Found, Hit, Names, ends_with
 from mlxq.recipe.regexes import search_modules
-from mlxq.recipe.rules import AS_IS, Recipe, Rule
+from mlxq.recipe.rules import AS_IS, UNTIED_HEAD, Recipe, Rule
 
 MAX_SECONDS = 30.0
 """Of processor time, so that a busy machine does not fail a sound recipe."""
@@ -97,10 +97,7 @@ class _Matcher:
             plain = pattern.is_exact(rule.key) and "[" not in rule.key
             return self._find_key(rule.key, rule) if plain else Found([], [])
         if rule.key.startswith("@"):
-            role = rule.key[1:].lower()
-            hits = [Hit(at) for at, module in enumerate(modules) if module.role == role]
-            hits += [Hit(at, HEAD) for at, module in enumerate(modules) if module.tied and role == "head"]
-            return Found(hits, [tensor.name for tensor in self.layout.others if tensor.role == role])
+            return self._find_role(rule.key)
 
         each = {key: self._find_key(key, rule) for key in pattern.alternatives(rule.key)}
         missing = [key for key, found in each.items() if not found.hits and not found.others]
@@ -111,6 +108,17 @@ class _Matcher:
         if hits and rule.settings.bits != AS_IS:
             self.unquantizable += others
         return Found(hits, others)
+
+    def _find_role(self, key: str) -> Found:
+        """`@role`, or `@role.name` for those of its modules that have the name or a synonym of it."""
+        role, _, name = key[1:].partition(".")
+        role, modules = role.lower(), self.layout.modules
+        wanted = "head" if role == UNTIED_HEAD else role
+        hits = [Hit(at) for at, module in enumerate(modules) if module.role == wanted]
+        if name:
+            return Found([hit for hit in hits if ends_with(self.paths[hit.module], name)], [])
+        hits += [Hit(at, HEAD) for at, module in enumerate(modules) if module.tied and role == "head"]
+        return Found(hits, [tensor.name for tensor in self.layout.others if tensor.role == wanted])
 
     def _find_key(self, key: str, rule: Rule) -> Found:
         found = self.names.find(key)
@@ -150,6 +158,9 @@ class _Matcher:
 
     def _advice(self, key: str) -> str:
         if key.startswith("@"):
+            role = key[1:].partition(".")[0].lower()
+            if names := sorted({m.path.rpartition(".")[2] for m in self.layout.modules if m.role == role}):
+                return f"Its @{role} modules are named {', '.join(names)}."
             roles = sorted({f"@{module.role}" for module in self.layout.modules if module.role})
             return f"Its roles are {', '.join(roles) or 'none'}."
         self.names.deadline = math.inf
@@ -193,8 +204,10 @@ class _Matcher:
             return [note] if keys else []
         # A rule that would have left its modules as they are is no loss.
         missed = {rule.key: rule for rule in self.unmatched if rule.settings.bits != AS_IS}
+        missed.pop(f"@{UNTIED_HEAD}", None)
         notes = []
         if experts := missed.pop("@experts", None):
+            missed = {key: rule for key, rule in missed.items() if not key.startswith("@experts.")}
             notes.append(
                 f"This model has no experts, so nothing gets the {experts.settings} of '@experts'. "
                 "A recipe for dense models may suit it better."

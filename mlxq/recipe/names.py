@@ -32,6 +32,8 @@ _SYNONYMS = [
         (r"mlp\.router(?:\.layer|\.proj)?$", "mlp.gate"),
         (r"mlp\.input_linear$", "mlp.experts.gate_up_proj"),
         (r"mlp\.output_linear$", "mlp.experts.down_proj"),
+        (r"experts\.fc1$", "experts.up_proj"),
+        (r"experts\.fc2$", "experts.down_proj"),
         (r"\bw1$", "gate_proj"),
         (r"\bw2$", "down_proj"),
         (r"\bw3$", "up_proj"),
@@ -60,6 +62,14 @@ def _usual(name: str) -> str:
     for spellings, usual in _SYNONYMS:
         name = spellings.sub(usual, name)
     return name
+
+
+def ends_with(path: str, key: str) -> bool:
+    """Whether a path, as it is or in its commonest spelling, ends with a name or a pattern."""
+    names = f".{path}", _usual(_stacked(_rooted(path)))
+    patterns = [pattern.tokens(f"*.{alternative}") for alternative in pattern.alternatives(key)]
+    lengths = pattern.list_lengths(names)
+    return any(pattern.matches(parts, name, lengths) for parts in patterns for name in names)
 
 
 WEIGHT = "a trailing .weight"

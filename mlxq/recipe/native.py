@@ -8,11 +8,11 @@ from mlxq.layout import ROLES
 from mlxq.recipe import values
 from mlxq.recipe.jsontext import place
 from mlxq.recipe.pattern import alternatives, check_key, is_exact
-from mlxq.recipe.rules import METHODS, TUNING, Recipe, Rule, read_settings, read_tuning
+from mlxq.recipe.rules import METHODS, TUNING, UNTIED_HEAD, Recipe, Rule, read_settings, read_tuning
 
 MAX_PATTERNS = 20_000
 """With braces multiplied out. Exact paths are cheap, and only the size of the file limits them."""
-FIELDS = ("bits", "group_size", "mode", "symmetric", "lossless", "optional")
+FIELDS = ("bits", "group_size", "max_group_size", "mode", "symmetric", "lossless", "optional")
 HEADER = (
     "$schema",
     "$description",
@@ -54,7 +54,10 @@ def _rule(key: str, value: object, where: str) -> Rule:
     if f"${key}" in HEADER and not isinstance(value, Mapping | int):
         raise MlxqError(f"{where}: {key!r} is not a rule. Did you mean '${key}'?")
     if key.startswith("@"):
-        values.choice(key, [f"@{role}" for role in ROLES], f"{where}: the role")
+        role, dot, name = key.partition(".")
+        values.choice(role, [f"@{role}" for role in (*ROLES, UNTIED_HEAD)], f"{where}: the role")
+        if dot:
+            check_key(name, where)
     else:
         check_key(key, where)
     what = f"{where}: {key!r}"

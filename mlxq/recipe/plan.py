@@ -302,7 +302,9 @@ def _apply(module: ModuleInfo, rule: Rule) -> tuple[Row, list[str]]:
         return Row(module, None, rule=key), [f"Left unquantized, since {obstacle.rstrip('.')}"]
 
     group, open_group, said = settings.group_size, False, []
-    if group is None and stored and stored.group_size in fitting:
+    if (largest := settings.max_group_size) and not (stored and stored.bits == settings.bits):
+        group = max(size for size in fitting if size <= largest)
+    elif group is None and stored and stored.group_size in fitting:
         group = stored.group_size
     elif group is None:
         open_group = settings.lossless and len(fitting) > 1

@@ -10,6 +10,8 @@ from mlxq.recipe import values
 
 AS_IS = 16
 """The `bits` that leave a module unquantized."""
+UNTIED_HEAD = "untied_head"
+"""In a key: the role `head`, but not an embedding that is tied to it."""
 MODES = ("affine", *FLOAT_MODES)
 METHODS = ("rtn", "calibrated", "tuned", "distilled")
 """Each is a module of `mlxq.methods` whose `METHOD` is a `Method`. A later one builds on those before it."""
@@ -28,13 +30,16 @@ class RuleSettings:
     lossless: bool = False
     group_may_shrink: bool = False
     """The tool that wrote the rule accepts any width, so a group that does not divide one is no error."""
+    max_group_size: int | None = None
+    """In place of `group_size`: the largest group up to this that divides the width."""
 
     def __str__(self) -> str:
         if self.bits == AS_IS:
             return "as is"
+        group = self.group_size or self.max_group_size
         words = [
             self.mode if self.mode in FLOAT_MODES else self.bits and f"{self.bits}-bit",
-            self.mode not in FLOAT_MODES and self.group_size and f"g{self.group_size}",
+            self.mode not in FLOAT_MODES and group and f"g{group}",
             self.symmetric and "symmetric",
             self.lossless and "lossless",
         ]
@@ -72,15 +77,20 @@ class Recipe:
 
 def read_settings(given: Mapping[str, Any], what: str) -> RuleSettings:
     """Settings from fields under mlxq's names, checked against what MLX can store."""
-    bits, group = (
+    bits, group, largest = (
         values.integer(given[name], f"{what}: {name}") if name in given else None
-        for name in ("bits", "group_size")
+        for name in ("bits", "group_size", "max_group_size")
     )
     symmetric, lossless = (
         values.flag(given.get(name, False), f"{what}: {name}") for name in ("symmetric", "lossless")
     )
     mode = values.choice(given["mode"], MODES, f"{what}: mode") if "mode" in given else None
 
+    if largest is not None and (largest not in AFFINE_GROUPS or group or lossless or mode in FLOAT_MODES):
+        raise MlxqError(
+            f"{what}: max_group_size must be one of {', '.join(map(str, AFFINE_GROUPS))}, in a rule that has "
+            "no group_size, lossless or floating-point mode."
+        )
     if mode in FLOAT_MODES:
         fixed_bits, fixed_group = FLOAT_MODES[mode]
         if bits not in (None, fixed_bits) or group not in (None, fixed_group) or symmetric:
@@ -103,7 +113,7 @@ def read_settings(given: Mapping[str, Any], what: str) -> RuleSettings:
             f"{what}: MLX has no affine group_size of {group}. "
             f"Choose from {', '.join(map(str, AFFINE_GROUPS))}."
         )
-    return RuleSettings(bits, group, mode, symmetric, lossless)
+    return RuleSettings(bits, group, mode, symmetric, lossless, max_group_size=largest)
 
 
 def read_tuning(given: Mapping[str, Any], what: str) -> dict[str, Any]:

@@ -42,8 +42,8 @@ def _cache_dir(source: Source, text: CalibrationText, calibrated: bool) -> Path:
 
 
 def is_measured(source: Source, text: CalibrationText, calibrated: bool) -> bool:
-    shelf = _cache_dir(source, text, calibrated)
-    return any(shelf.glob("*/harms.json")) and (shelf / _hash(source.digest) / "harms.json").exists()
+    folder = _cache_dir(source, text, calibrated)
+    return any(folder.glob("*/harms.json")) and (folder / _hash(source.digest) / "harms.json").exists()
 
 
 def _harms(
@@ -54,7 +54,7 @@ def _harms(
     resources: Resources,
     progress: Progress,
 ) -> dict[str, mx.array]:
-    """What every rank does to measure the harms."""
+    """Measure the KL of every candidate grid of every module. All ranks call this."""
     assert resources.folder
     if len(windows) < 2:
         windows = windows[:, : windows.shape[1] // 2 * 2].reshape(2, -1)
@@ -67,7 +67,7 @@ def _harms(
 
 
 def follow(source: Source, resources: Resources, windows: list[list[int]], calibrated: bool) -> None:
-    """The part of a rank other than the first."""
+    """What a rank other than the first does during a search."""
     _harms(source, schedule(walkable_source(source)), mx.array(windows), calibrated, resources, silent)
 
 
@@ -82,7 +82,7 @@ def _earlier(folder: Path) -> dict[str, list[float]] | None:
 def measured_harms(
     request: Request, text: CalibrationText, cost: Estimate, progress: Progress
 ) -> dict[str, list[float]]:
-    """By module path, the harm of each of its `candidates`."""
+    """By module path, the KL that each of its `candidates` would cost."""
     source, calibrated = request.source, request.method.calibrates
     key = _hash(source.digest)
     folder = _cache_dir(source, text, calibrated) / key

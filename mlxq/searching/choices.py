@@ -1,4 +1,4 @@
-"""What a search may choose for each module, and the best choice for given harms. Reads no weights."""
+"""The grids that a search may give each module, and the best choice among them. Reads no weights."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ Harms = dict[str, dict[Grid | None, float]]
 
 
 def harm_of(harms: Mapping[Grid | None, float], grid: Grid | None) -> float:
-    """A pinned grid that was not tried counts as the affine one nearest to it."""
+    """The KL that a grid costs a module. An untried grid counts as the nearest affine one."""
     if grid is None or grid in harms:
         return harms[grid]
     tried = (g for g in harms if g and g.mode == "affine")
@@ -56,7 +56,7 @@ def _fine(unit: list[ModuleInfo]) -> Grid:
 
 
 class Choices:
-    """The grids open to each unit: a module, or those that must share a grid.
+    """The grids that each module may get. Modules that must share a grid count as one unit.
 
     `first_with_input` gives, for each module, the first one with the same input. If empty, none is paired.
     """
@@ -82,7 +82,7 @@ class Choices:
 
     @property
     def finest(self) -> Plan:
-        """8 bits, or the grids of a source that is already quantized."""
+        """The largest plan worth making: 8 bits, or the grids of a source that is quantized."""
         return self._plan(map(_fine, self.units))
 
     def settle_unmeasured(self, harms: Harms) -> list[str]:
@@ -108,7 +108,7 @@ class Choices:
         return self._plan(grids[pick] for grids, pick in zip(self.options, picks, strict=True))
 
     def guessed_harms(self) -> Harms:
-        """Harms from shapes alone, on no scale: each bit quarters the error, and most experts lie idle."""
+        """Relative KL from shapes alone: each bit quarters it, and an expert sees few tokens."""
         harms: Harms = {}
         for unit, grids in zip(self.units, self.options, strict=True):
             for module in unit:

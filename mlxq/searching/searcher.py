@@ -24,7 +24,7 @@ _NEIGHBOURS = (0.8, 0.9, 1.0, 1.1, 1.2)
 
 @dataclass
 class Searcher:
-    """The recipe of `request` pins the modules that it names."""
+    """Finds plans for targets. The recipe of `request` pins the modules that it names."""
 
     request: Request
     progress: Progress = silent
@@ -63,7 +63,7 @@ class Searcher:
         )
 
     def costs(self, plan: Plan) -> list[Phase]:
-        """Of the measurement, for any plan of the model."""
+        """The memory, disk and time of the measurement, which are the same for every target."""
         request, config = self.request, self.request.source.config
         model = CostModel(plan, config, request.likely_tokens(default_tokens(request.layout, config)))
         phases: list[Phase] = [partial(model.gradient_cost, covariances=False), model.search_cost]

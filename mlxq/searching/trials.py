@@ -61,7 +61,7 @@ def _errors(rows: mx.array, stats: LayerStats | None) -> mx.array:
 
 
 def _noise_harms(weight: mx.array, slope: mx.array) -> mx.array:
-    """For plain rounding, whose errors are like independent noise."""
+    """The KL of each grid under plain rounding, whose errors are like independent noise."""
     rows = weight.reshape(-1, weight.shape[-1])
     rows = rows[:: max(1, len(rows) // (4 * _ROWS))]
     return slope / 2 * mx.square(_errors(rows[None], None)[0]).mean((1, 2))

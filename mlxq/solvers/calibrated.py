@@ -46,7 +46,7 @@ class Solution:
 
     @staticmethod
     def join(parts: Sequence["Solution"]) -> "Solution":
-        """Along the rows."""
+        """Concatenate solutions along their rows."""
         losses = mx.concatenate([p.loss for p in parts], 1), mx.concatenate([p.plain_loss for p in parts], 1)
         return Solution(concatenate([part.packed for part in parts], 1), *losses)
 
@@ -62,7 +62,7 @@ def _joined(groups: Sequence[Group]) -> Group:
 
 
 def _values(codes: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
-    """Of codes [E, K, N] with scales and biases [E, K / G, N]."""
+    """Dequantize codes [E, K, N] with scales and biases [E, K / G, N]."""
     return (mx.unflatten(codes, 1, (scales.shape[1], -1)) * scales[:, :, None] + biases[:, :, None]).flatten(
         1, 2
     )

@@ -1,4 +1,4 @@
-"""The grid that weights already lie on.
+"""Finds the grid that weights already lie on, so that they can be packed with no loss.
 
 MLX's CPU back end rounds `scale * code` to the weight's dtype and then the sum with the bias; its GPU back
 ends round once. A fit is exact only if both give every weight back, and both are computed here on any device.

@@ -1,6 +1,6 @@
-"""Within a block, the batches go one by one to each stop, where a team of modules gets its inputs.
+"""The inputs of a block's linears: each batch runs until it calls them, and pauses there.
 
-As many as the budget holds wait there, and the others run the block again from its door for the next stop.
+As many as the budget holds stay paused. The others run the block again from its start for the next linears.
 """
 
 from collections import defaultdict
@@ -25,12 +25,12 @@ from mlxq.walk.weights import Weights, rows_of
 
 
 class BatchState:
-    """One batch in one role."""
+    """The paused forward pass of one batch, with the source's weights or the quantized ones."""
 
     def __init__(self, run: Forward) -> None:
         self.outer, self.precision = run, run.precision
         self.inner: Forward | None = None
-        """The run of the block at whose door `outer` waits."""
+        """The run of the block before which `outer` is paused."""
         self.state = mx.zeros(0)
         self.file: Path | None = None
         """Where `state` is, if not in memory."""
@@ -64,19 +64,19 @@ class BatchState:
 class BlockInputs:
     path: str
     batches: Sequence[tuple[Batch, dict[Precision, BatchState]]]
-    """Those that wait at its door."""
+    """The batches that are paused before this block."""
     schedule: Schedule
     weights: Weights
     resources: Resources
     fallbacks: set[str]
 
     def _sweep(self, stop: str, held_out: bool) -> Iterator[tuple[Batch, dict[Precision, Forward]]]:
-        """Bring each batch in turn to `stop`."""
+        """Run each batch in turn until it calls the module `stop`."""
         order, held = self.schedule.order, self.resources.budget.held
         states = sum(one.state.nbytes for _, passes in self.batches for one in passes.values())
         before = order[order.index(self.path) : order.index(stop)] if stop in order else ()
         moe_top_k = moe_layers(self.weights.model)
-        # A bank that a pass went through alone would decode every expert for that pass.
+        # A MoE layer that a pass went through alone would decode every expert for that pass.
         room = held * (not any(parent(path) in moe_top_k for path in before))
         for batch, passes in self.batches:
             if batch.held_out != held_out:
@@ -156,7 +156,7 @@ class BlockInputs:
                 first = self.schedule.first_with_input[paths[0]] == self.schedule.stacks(moe)[0]
                 *source, x = routed(False).inputs.values()
                 unrouted = InputRows(0, x, source[0] if source else None, None, slice(len(x)))
-                rows = partial(_expert_rows, routed, self.weights.named[moe], paths[0])
+                rows = partial(_expert_rows, routed, self.weights.named[moe], paths[0], not first)
                 yield Linears(weights, rows, counts=counts, unrouted=unrouted if first else None)
 
 
@@ -164,7 +164,8 @@ def _expert_rows(
     routed: Callable[[bool], experts.Routed],
     moe: nn.Module,
     stack: str,
+    with_source: bool,
     chosen: Sequence[int],
     held_out: bool,
 ) -> Iterator[list[InputRows]]:
-    return routed(held_out).rows(moe, stack, chosen)
+    return routed(held_out).rows(moe, stack, chosen, with_source)

@@ -1,4 +1,4 @@
-"""The loop over blocks. Every batch waits at a block's door, and one block at a time is in memory."""
+"""The loop over blocks. Every batch pauses before each block, and one block at a time is in memory."""
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -36,7 +36,7 @@ class Walk:
     """Iterate within `with` to get the path of each stage, with its weights in memory. When the loop goes
     on, every batch goes through that stage.
 
-    The stages are the blocks, and the teams of `wanted` modules outside them. With `compare`, the batches
+    The stages are the blocks, and the `wanted` linears outside them. With `compare`, the batches
     also go through the quantized model, whose weights are in `weights.rounded`. The ranks share the batches
     that are not held out. With `stock`, the model computes in its stored types, on MLX's own kernels.
     """
@@ -62,7 +62,7 @@ class Walk:
         self.fallbacks: set[str] = set()
         """What the walk could not do as the method asks, in sentences."""
         self.on_route: Callable[[int, str, mx.array], None] | None = None
-        """Told a batch's number, a bank's path and the experts [T, k] that the source chose."""
+        """Told a batch's number, a MoE layer's path and the experts [T, k] that the source chose."""
         fit = [batch for batch in batches if not batch.held_out]
         self._batches = [*(resources.ranks.share(fit) or fit[-1:]), *(b for b in batches if b.held_out)]
         self._passes = [
@@ -143,7 +143,7 @@ class Walk:
             store.park(state, one.file)
 
     def _groups(self) -> Iterator[list[BatchState]]:
-        """The passes at this stage, as many of one role at once as its banks have room to answer."""
+        """The passes at this stage, in groups of one precision whose experts' outputs fit in memory."""
         moe_top_k = [moe for moe in self.schedule.moe_top_k if moe.startswith(f"{self._stage}.")]
         fan, budget = (
             max(map(self.schedule.moe_top_k.__getitem__, moe_top_k), default=0),
@@ -209,7 +209,7 @@ class Walk:
             yield result
 
     def linears(self) -> Iterator[Linears]:
-        """The teams of wanted modules at this stage, in the order of their calls."""
+        """The wanted linears at this stage, grouped by shared input, in the order of their calls."""
         arrived = [
             (batch, passes)
             for batch, passes in zip(self._batches, self._passes, strict=True)

@@ -23,7 +23,7 @@ _CPU_WEIGHTS = 1 << 21
 
 
 def batch_tokens(width: int) -> int:
-    """The tokens of a batch at a model's widest layer. Batches shape the statistics, so no budget does."""
+    """Tokens in a batch, given the widest layer. It ignores the budget, so that statistics do too."""
     return max(1, min(_BATCH_TOKENS, _BATCH_VALUES // width))
 
 
@@ -46,22 +46,22 @@ class Budget:
 
     @property
     def states(self) -> int:
-        """For hidden states between blocks. The rest wait on disk."""
+        """Bytes for hidden states between blocks. The rest wait on disk."""
         return self.limit // 5
 
     @property
     def held(self) -> int:
-        """For activations within a block, and again for decoded weights. The rest are computed again."""
+        """Bytes for a block's activations, and as many for decoded weights. The rest are recomputed."""
         return min(256 << 20, self.limit // 32)
 
     @property
     def work(self) -> int:
-        """For the solver, or for the outputs of a bank of experts."""
+        """Bytes for the solver, or for the outputs of a MoE layer."""
         return self.limit // 3
 
     @property
     def cache(self) -> int:
-        """For the freed buffers that MLX keeps: fresh pages cost more than the arithmetic done on them."""
+        """Bytes of freed buffers that MLX keeps, since fresh pages cost more than their arithmetic."""
         return min(256 << 20, self.limit // 16) if on_cpu() else self.limit // 8
 
     @property
@@ -85,7 +85,7 @@ class Budget:
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
-        """Past the limit, MLX waits for its queued work. Up to it, macOS keeps the GPU's arrays in memory."""
+        """Set MLX's memory limit to the budget, and have macOS keep that much GPU memory wired."""
         with ExitStack() as stack:
             if share := not on_cpu() and mx.device_info().get("max_recommended_working_set_size"):
                 stack.callback(mx.set_wired_limit, mx.set_wired_limit(min(self.limit, int(share))))

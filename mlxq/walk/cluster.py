@@ -36,7 +36,7 @@ def exchange_json(ranks: Ranks, value: Any = None) -> list[Any]:
 
 
 def identity(source: Source) -> dict[str, Any]:
-    """What must be the same on every rank."""
+    """The model and library versions, which must be the same on every rank."""
     return {"model": source.digest, **versions()}
 
 
@@ -109,7 +109,7 @@ class Cluster:
 
     @contextmanager
     def _leading(self) -> Iterator[None]:
-        """At the end of this, the other ranks learn how the job went."""
+        """Rank 0's part of a job. On exit it tells the other ranks whether the job succeeded."""
         outcome = "end"
         try:
             yield

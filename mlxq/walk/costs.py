@@ -116,11 +116,11 @@ class CostModel:
         return min(tokens, max(self._window, batch_tokens(self._widest) // self._window * self._window))
 
     def _resident(self, rows: Iterable[Row], rounded: bool) -> int:
-        """A block's weights as stored, and perhaps as rounded."""
+        """Bytes of a block's weights as stored, and perhaps also as rounded."""
         return sum(row.module.nbytes(None) + rounded * row.nbytes for row in rows)
 
     def _forward_memory(self, budget: Budget, tokens: int, roles: int) -> float:
-        """What the batches hold within a block, with the weights that are decoded for them."""
+        """Bytes of the activations within a block, and of the weights decoded for them."""
         largest = max((math.prod(r.module.shape[-2:]) for rows in self._blocks for r in rows), default=0)
         block = max((sum(row.module.size for row in rows) for rows in self._blocks), default=0)
         decoded = min(budget.held, roles * FLOAT * block) + 2 * FLOAT * min(largest, budget.piece)
@@ -143,7 +143,7 @@ class CostModel:
         return memory + min(budget.cache, memory / 2) * on_cpu()
 
     def rtn_cost(self, budget: Budget) -> Cost:
-        """Checking every tensor, plain rounding, and the reload at the end."""
+        """The cost of checking every tensor, of plain rounding, and of the reload at the end."""
         rows = self.plan.rows
         # A stack of experts is joined from its parts, and a fused tensor is read whole.
         tensor = max(
@@ -156,12 +156,12 @@ class CostModel:
         return Cost(memory, traffic=2 * self._stored + 3 * self.plan.nbytes)
 
     def scoring_memory(self) -> int:
-        """The memory of the closing check of quality, which is left out where that is not there."""
+        """Bytes for the closing check of quality, which is skipped if the budget lacks them."""
         block = max((self._resident(rows, True) for rows in self._blocks), default=0)
         return block + self._resident(self._outside, True) + 12 * FLOAT * min(1 << 23, 1024 * self._words)
 
     def _walk_cost(self, budget: Budget, solving: bool) -> Cost:
-        """The source and the quantized model with the solver, or the source alone with a search's trials."""
+        """The cost of one pass over the blocks, either to calibrate or to run a search's trials."""
         roles, tokens = 1 + solving, self.tokens
         forward, (states, parked) = self._forward_memory(budget, tokens, roles), self._states(budget, roles)
         tables = sum(row.module.nbytes(None) for row in self._outside if row.module.role == "embedding")
@@ -228,6 +228,6 @@ class CostModel:
         return Cost(self._with_cache(budget, memory), disk, flops, 2 * (self._stored + disk))
 
     def sampling_cost(self, budget: Budget) -> Cost:
-        """Self-written text, for which the whole source is in memory."""
+        """The cost of having the source write its own text, for which it is whole in memory."""
         flops = 2 * self.tokens * (self._active + self._words * self._width)
         return Cost(self._stored, 0, flops, self._stored)

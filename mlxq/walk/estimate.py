@@ -40,7 +40,7 @@ def duration_text(seconds: float) -> str:
 
 @dataclass(frozen=True)
 class Estimate:
-    """For this machine. Sizes are in bytes."""
+    """The memory, disk and time of a job on this machine. Sizes are in bytes."""
 
     peak_memory: int
     disk: int
@@ -77,7 +77,7 @@ def _seconds(cost: Cost) -> float:
 
 
 def _library_bytes() -> int:
-    """transformers imports PyTorch wherever it finds it, but most commands hide it."""
+    """The memory of Python and its libraries, with PyTorch if transformers can see it."""
     from transformers.utils import is_torch_available
 
     return 130_000_000 + 600_000_000 * is_torch_available()

@@ -1,4 +1,4 @@
-"""The loop over experts: a bank's own code, on the tokens that are routed to each."""
+"""The loop over experts: a MoE layer's own code, on the tokens that are routed to each."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -22,9 +22,9 @@ _PIECE_BATCHES = 4
 
 
 def router_scores(caller: Call, moe: nn.Module, call: Call) -> mx.array:
-    """How much of each chosen expert's output reaches its caller's: [T, k].
+    """The router's weight [T, k] for each expert that it chose for each token.
 
-    The scores are local to the caller, but they are the derivative of its output by the bank's.
+    The scores are local to the caller, but they are the derivative of its output by the MoE layer's.
     """
 
     def with_output(y: mx.array) -> mx.array:
@@ -75,12 +75,12 @@ def _pieces(
 
 
 def _run(moe: nn.Module, rows: mx.array, precision: Precision, spans: dict[int, slice]) -> Forward:
-    """One index is too few for the bank to sort by. The run's `experts` say whose rows are which."""
+    """Call the layer on sorted rows, with a dummy index so that SwitchGLU skips its own sort."""
     return Forward(partial(moe, rows, mx.zeros((1, 1), mx.uint32)), precision, spans)
 
 
 def run_moe_layer(moe: nn.Module, runs: Sequence[Forward]) -> None:
-    """Answer the runs of one role that wait at a bank, so that each expert's weights are decoded once."""
+    """Compute a MoE layer for all the paused runs at once, so that each expert is decoded once."""
     x = mx.concatenate([rows_of(run.call.x) for run in runs])
     routes = np.asarray(mx.concatenate([chosen_experts(run.call) for run in runs]))
     mx.eval(x)
@@ -101,7 +101,7 @@ def run_moe_layer(moe: nn.Module, runs: Sequence[Forward]) -> None:
 
 @dataclass(frozen=True)
 class Routed:
-    """What a bank was given."""
+    """The inputs of a MoE layer, and the experts that its router chose."""
 
     inputs: dict[Precision, mx.array]
     """[T, D] of each role."""
@@ -110,11 +110,13 @@ class Routed:
     weights: np.ndarray
     """[T, k]"""
 
-    def rows(self, moe: nn.Module, stack: str, experts: Sequence[int]) -> Iterator[list[InputRows]]:
-        """What reaches one of the bank's stacks. The source follows the quantized model's routes."""
+    def rows(
+        self, moe: nn.Module, stack: str, experts: Sequence[int], with_source: bool
+    ) -> Iterator[list[InputRows]]:
+        """The input rows of the experts of one projection. The source uses the quantized model's routes."""
         for places, spans in _pieces(moe, self.routes, experts):
             tokens, seen = mx.array(places // self.routes.shape[1]), []
-            for precision, x in self.inputs.items():
+            for precision, x in list(self.inputs.items())[0 if with_source else -1 :]:
                 (run := _run(moe, x[tokens], precision, spans)).reach({stack})
                 seen.append(rows_of(run.call.x))
                 run.close()

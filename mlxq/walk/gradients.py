@@ -71,7 +71,7 @@ def _at_the_head(
 
 @dataclass
 class _Backward:
-    """Every block's inputs wait in `folder`, and so do the gradients between one block and the next."""
+    """The backward pass. Block inputs, and the gradients between blocks, are kept in `folder`."""
 
     schedule: Schedule
     weights: Weights

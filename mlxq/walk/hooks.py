@@ -1,4 +1,4 @@
-"""Calls of modules, caught on their way, and forward passes that pause at them.
+"""Intercepted calls of modules, and forward passes that pause at them.
 
 The model's own code makes every call, with its own masks and arguments, so nothing here knows an
 architecture.
@@ -38,7 +38,7 @@ def hidden(output: Any) -> mx.array:
 
 @dataclass
 class Call:
-    """A call of a module that has not run yet. Setting `output` answers it."""
+    """A call of a module that has not run yet. If `output` is set, the call returns that."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -52,7 +52,7 @@ class Call:
 
     @property
     def indices(self) -> mx.array:
-        """The experts that a call of a bank or a stack chooses."""
+        """The expert indices in a call of a MoE layer, or of one of its projections."""
         return arrays_in((self.args, self.kwargs))[1]
 
     def run(self) -> Any:
@@ -73,7 +73,7 @@ class Site:
 
 
 def product_site(path: str, module: nn.Module) -> Site:
-    """Where a module multiplies by its weight."""
+    """The method in which a module multiplies by its weight."""
     return Site(path, module, "as_linear" if hasattr(module, "as_linear") else "__call__")
 
 
@@ -99,7 +99,7 @@ def intercepted(sites: Iterable[Site], handle: Callable[[str, Call], Any]) -> It
 
 
 class Precision(Enum):
-    """Whose weights a run computes with."""
+    """Whether a forward pass uses the source's weights or the quantized ones."""
 
     SOURCE = "source"
     QUANTIZED = "quantized"
@@ -114,7 +114,7 @@ class Forward(greenlet):
         super().__init__(function)
         self.precision = precision
         self.experts = experts
-        """For a run of a bank's code on rows that are sorted already: the rows of each expert."""
+        """For a run of a MoE layer's code on rows that are sorted already: the rows of each expert."""
         self.path: str | None = None
         self.calls: dict[str, Call] = {}
         """The calls that are under way, by path."""
@@ -127,7 +127,7 @@ class Forward(greenlet):
         return self.calls[self.path or ""]
 
     def reach(self, stops: Container[str]) -> str | None:
-        """Go on to the next unanswered call of one of `stops`, and return its path: None at the end."""
+        """Run to the next call of one of `stops` that has no output, and return its path, or None."""
         if not (self.dead or (self.path in stops and self.call.output is None)):
             self.stops, self.path, self.parent = stops, None, getcurrent()
             self.result = self.switch()
@@ -141,7 +141,7 @@ class Forward(greenlet):
 
 
 def pause(path: str, call: Call) -> Any:
-    """The handler that makes runs stop. A call from anywhere else goes through."""
+    """The handler for `intercepted` that pauses a `Forward`. Other callers pass through."""
     if not isinstance(run := getcurrent(), Forward):
         return call.run()
     run.calls[path] = call

@@ -1,4 +1,4 @@
-"""A language model of mlx-lm's as the subject of a walk: its batches are tokens [B, T]."""
+"""A language model of mlx-lm's, prepared for a walk. Its batches are tokens [B, T]."""
 
 from collections.abc import Callable
 from copy import copy
@@ -27,7 +27,7 @@ def shares_caches(model: nn.Module) -> bool:
 
 
 def caches_for(model: nn.Module, tokens: mx.array) -> list[Any] | None:
-    """A cache would grow with the layers, so only a model that needs one gets one."""
+    """KV caches, but only for a model that shares them between layers, since they cost memory."""
     if not shares_caches(model):
         return None
     caches = make_prompt_cache(model)
@@ -81,7 +81,7 @@ def _unknown(leaf: Any) -> Any:
 
 
 class EmbedAndHead:
-    """The model's own code before and after its blocks, none of which runs.
+    """Runs the embedding, final norm and head, with the blocks stubbed out.
 
     A window's logits can be larger than a block, so they are taken a few rows at a time. A row is a token's
     input to the final norm: by then a model has mixed its streams, and all that follows is token by token.
@@ -155,7 +155,7 @@ class EmbedAndHead:
             return forward(self._model, mx.zeros(_PROBE, mx.int32))[0]
 
     def calls(self, tokens: mx.array) -> dict[str, Call]:
-        """The call of each block, if every block gave back what it got."""
+        """The arguments that each block is called with, when every block returns its input."""
         found: dict[str, Call] = {}
         with intercepted(self._blocks, lambda path, call: self._answer(path, found.setdefault(path, call).x)):
             forward(self._model, tokens)

@@ -1,4 +1,4 @@
-"""Any `nn.Module` as the subject of a walk."""
+"""Any `nn.Module`, prepared for a walk."""
 
 import copy
 from collections import Counter
@@ -42,7 +42,7 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def schedule_called(walkable: Walkable) -> Schedule:
-    """The schedule with only those of the subject's blocks that a forward pass calls exactly once."""
+    """The schedule, with only those blocks that a forward pass calls exactly once."""
     found = schedule(walkable)
     calls = Counter(found.blocks)
     blocks = [block for block in walkable.blocks if calls[block] == 1]

@@ -44,7 +44,7 @@ class Schedule:
     excluded: dict[str, str]
     """For each of the others: why not."""
     moe_top_k: dict[str, int]
-    """For each bank of unquantized experts: how many experts a token goes to."""
+    """For each MoE layer of unquantized experts: how many experts a token goes to."""
     batch_tokens: int
 
     def input_groups(self, paths: Iterable[str]) -> dict[str, list[str]]:

@@ -26,16 +26,16 @@ _SAMPLING_DAMPING = 5.0
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """Of one module. All but `tokens` are means over the tokens."""
+    """Gradient statistics at one module's output. All but `tokens` are means over the tokens."""
 
     slope: mx.array
     """Twice the KL of independent noise of variance 1 on every weight."""
     outputs: mx.array | None = None
     """[E, N]: g² at each output."""
     tokens: mx.array | None = None
-    """[T]: |g|² of each token. A stack of experts has its bank's."""
+    """[T]: |g|² of each token. A stack of experts has its MoE layer's."""
     covariance: mx.array | None = None
-    """[N, N]: g gᵀ, damped, when asked for. The last stack of a bank has the bank's."""
+    """[N, N]: g gᵀ, damped, when asked for. The last stack of a MoE layer has the layer's."""
 
 
 def load_sensitivities(folder: Path, name: str) -> dict[str, Sensitivity]:

@@ -26,7 +26,7 @@ TIED_DAMPING = 0.1
 """A tied head is also a lookup table, whose every direction matters."""
 
 PRIOR_TOKENS = 3072
-"""Every expert starts from this many tokens' worth of what is known without its own."""
+"""The weight, in tokens, of the prior that is added to each expert's Hessian."""
 
 _PRIOR_ROWS_PER_COLUMN = 0.25
 _DIAGONAL_PRIOR_ROWS = 32
@@ -37,7 +37,7 @@ _POOLED_ROWS = 8192
 
 @dataclass(frozen=True)
 class LayerStats:
-    """Of a dense module or of a chunk of experts, whose inputs are X, and X₀ in the source."""
+    """Input statistics of a dense module or of some experts. X is the input, and X₀ the source's."""
 
     experts: Sequence[int]
     hessian: mx.array
@@ -50,7 +50,7 @@ class LayerStats:
 
 
 def squared_norms(x: mx.array) -> mx.array:
-    """Of the rows of x [..., K]: [..., 1]."""
+    """The squared norm [..., 1] of each row of x [..., K]."""
     if stand_ins():
         return mx.array(np.vecdot(rows := np.asarray(x), rows)[..., None])
     return mx.square(x).sum(-1, keepdims=True)
@@ -67,7 +67,7 @@ def _added(total: mx.array | None, a: mx.array, b: mx.array) -> mx.array:
 
 
 class _Sums:
-    """XᵀX is symmetric, so only strips of it from the diagonal rightwards are summed."""
+    """Running sums of XᵀX and Xᵀ(X₀ − X). XᵀX is symmetric, so only its upper strips are summed."""
 
     def __init__(self, width: int, projection: mx.array | None = None) -> None:
         self._width, self._projection = width, projection
@@ -107,7 +107,7 @@ class _Sums:
 
 
 def shrunk(h: mx.array, rows: mx.array | float) -> tuple[mx.array, mx.array]:
-    """A Hessian [K, K] of so many `rows`, with no more structure than such a sample can show.
+    """Shrink a Hessian [K, K] towards its diagonal, by more the fewer `rows` it was summed over.
 
     Chance alone gives two columns a squared correlation of 1 / rows, so correlations shrink by the share of
     theirs that it explains, as in Ledoit and Wolf. Also returns the share that they keep.
@@ -127,7 +127,7 @@ def shrunk(h: mx.array, rows: mx.array | float) -> tuple[mx.array, mx.array]:
 
 @dataclass(frozen=True)
 class _Pooled:
-    """Of all tokens that reach a bank, whichever experts they go to."""
+    """Input statistics of all tokens that reach a MoE layer, whichever experts they go to."""
 
     h: mx.array
     """The mean of xxᵀ."""
@@ -181,7 +181,7 @@ def _measure(
 def map_layer_stats(
     use: Callable[[LayerStats], Output], linears: Linears, experts: Sequence[int], resources: Resources
 ) -> list[Output]:
-    """`use` of the statistics of `experts`, as many at a time as the solver has room for."""
+    """Call `use` on the statistics of `experts`, in chunks that the solver has room for."""
     pooled = None if linears.unrouted is None else _pooled(linears.unrouted)
     mx.eval(linears.weights)
 

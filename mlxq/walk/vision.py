@@ -1,4 +1,4 @@
-"""A model of mlx-vlm's as the subject of a walk. Its batches are tokens, or a processor's output."""
+"""A model of mlx-vlm's, prepared for a walk. Its batches are tokens, or a processor's output."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -17,7 +17,7 @@ ProcessedImage = Mapping[str, Any]
 
 
 def _embed(model: nn.Module, inputs: ProcessedImage) -> Any:
-    """Run the tower, and put what it sees among the embeddings of the tokens."""
+    """Run the vision tower, and put its features among the embeddings of the tokens."""
     rest = {name: value for name, value in inputs.items() if name not in ("input_ids", "pixel_values")}
     tokens, mask = inputs["input_ids"], rest.pop("attention_mask", None)
     return model.get_input_embeddings(tokens, inputs.get("pixel_values"), mask=mask, **rest)
@@ -41,10 +41,10 @@ def _schedule(source: Source, probe: ProcessedImage, tower: bool) -> Schedule:
 
 
 def tower_schedule(source: Source, probe: ProcessedImage) -> Schedule:
-    """Through the vision tower's blocks and the projector."""
+    """The schedule of the vision tower's blocks and the projector."""
     return _schedule(source, probe, True)
 
 
 def language_schedule(source: Source, probe: ProcessedImage) -> Schedule:
-    """Through the language model's blocks. The tower stays in memory, and runs on one batch at a time."""
+    """The schedule of the language model. The tower stays in memory, and runs batch by batch."""
     return _schedule(source, probe, False)

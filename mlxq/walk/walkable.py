@@ -1,4 +1,4 @@
-"""What goes into a walk, and what it shows of a module."""
+"""The types that a walk takes and yields: a model, its batches, and linears with their inputs."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -59,7 +59,7 @@ class InputRows:
 
 @dataclass(frozen=True)
 class Linears:
-    """A team of modules that share one input. A dense module is a stack of one expert."""
+    """Linears that share one input, such as q, k and v. A dense one counts as one expert."""
 
     weights: dict[str, mx.array]
     """[E, N, K] by path, as the source stores them."""
@@ -70,10 +70,10 @@ class Linears:
     counts: Sequence[int] | None = None
     """For experts: the tokens that each saw, on all ranks. A dense module's rows are this rank's alone."""
     unrouted: InputRows | None = None
-    """For experts that take their bank's own input: that input, of all tokens."""
+    """For experts that take their MoE layer's own input: that input, of all tokens."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """E, N and K of the whole team."""
+        """The number of experts, of outputs of all the linears together, and of inputs."""
         experts, _, width = next(iter(self.weights.values())).shape
         return experts, sum(weight.shape[1] for weight in self.weights.values()), width

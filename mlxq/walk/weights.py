@@ -71,7 +71,7 @@ class Weights:
         self._ready(dict(self._read([path]) if self._read else own))
 
     def load_outside(self, blocks: Sequence[str]) -> None:
-        """All that is in no block, but for the weights of quantizable modules, which wait for their call."""
+        """Load the tensors outside the blocks. Quantizable weights load only when they are called."""
         inside = tuple(f"{block}." for block in blocks)
         later = set() if self.stock else {f"{path}.weight" for path in self.modules}
         arrays = tree_flatten(self.model.parameters())

@@ -120,7 +120,7 @@ def check_foreign(root):
 
 
 def check_ranks(root):
-    from test_sharding import two_free_ports
+    from ports import two_free_ports
 
     source = MODELS["moe"](root)
     launch = [

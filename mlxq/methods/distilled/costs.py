@@ -8,7 +8,7 @@ from mlxq.walk.costs import FLOAT, Cost, CostModel, is_walked, may_be_calibrated
 
 
 class TrainingCostModel(CostModel):
-    """`tokens` are those that are trained on."""
+    """The costs of distillation, where `tokens` is the number that are trained on."""
 
     @property
     def _student(self) -> int:

@@ -1,4 +1,4 @@
-"""What the source makes of the text, and how far other logits are from that.
+"""The source's predictions on the training text, and the KL of other logits from them.
 
 The last block's output goes to disk. It is far smaller than the logits, which the source's head makes again.
 """

@@ -1,4 +1,4 @@
-"""What is trained, on what text, and what comes of it."""
+"""The `distilled` method: calibrate, then train scales, biases and norms against the source."""
 
 import hashlib
 import json
@@ -93,7 +93,7 @@ def _check_gradients(source: Source, schedule: Schedule, trained: Trainable) -> 
 
 
 def follow(source: Source, resources: Resources, setup: dict[str, Any]) -> None:
-    """The part of a rank other than the first."""
+    """What a rank other than the first does during distillation."""
     distil(schedule(walkable_source(source)), Setup.from_json(setup), {}, resources, silent)
 
 
@@ -115,7 +115,7 @@ class Distilled(Calibrated):
 
     @property
     def training_tokens(self) -> int:
-        """Those asked for, or those that the recipe records, or a default."""
+        """How many tokens to train on: as asked, or as the recipe records, or a default."""
         default = MOST_DEFAULT_TOKENS if on_cpu() and self.plan.layout.size > _LARGE_FOR_A_CPU else _TOKENS
         return self.request.distil_tokens or self._recorded.get("tokens", default)
 
@@ -125,7 +125,7 @@ class Distilled(Calibrated):
 
     @cached_property
     def _trainable(self) -> Trainable:
-        """The most that is trained. A module that turns out to be exact is not."""
+        """The tensors that may be trained. A module that turns out to be exact is dropped later."""
         routers = self.request.train_routers or self._recorded.get("routers", False)
         trainable = _trained(self.request.source, self.plan, self.lossy, routers)
         _check_gradients(self.request.source, self.request.schedule, trainable)
@@ -144,7 +144,7 @@ class Distilled(Calibrated):
 
     @property
     def _cache_bytes(self) -> int:
-        """Of one window's KV cache."""
+        """The size of one window's KV cache."""
         source = self.request.source
         footprint = Footprint(source.load(shapes_only=True), self.plan.layout, source.config)
         return footprint.at(window_length(source.config))[0]

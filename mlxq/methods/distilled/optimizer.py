@@ -20,7 +20,7 @@ scale. Of norms: as a share of each weight. Of routers: as a share of their root
 
 @dataclass(frozen=True)
 class Trainable:
-    """What is trained."""
+    """The names of the modules, norms and routers that are trained."""
 
     modules: Sequence[str]
     """Paths of quantized modules. Their scales and biases move."""
@@ -111,7 +111,7 @@ class Optimizer:
         return {scales: tensors[scales] * stretch, biases: tensors[biases] * stretch + shift}
 
     def _summed(self, gradients: Tensors) -> Tensors:
-        """Over the ranks, in one message."""
+        """Sum the gradients over the ranks, in one message."""
         if self._ranks.size == 1 or not gradients:
             return gradients
         total = self._ranks.sum(mx.concatenate([array.flatten() for array in gradients.values()]))

@@ -1,4 +1,4 @@
-"""The quantized model as something to train.
+"""The quantized model, with a forward and a backward pass that go block by block.
 
 Its weights stay packed. A block is decoded to float32 for its turn, in the forward pass and again in the
 backward pass, so memory holds the packed model, one decoded block, and each block's input.

@@ -20,7 +20,7 @@ def grids(plan):
 
 def one_loud_layer(weights):
     weights["model.layers.0.mlp.down_proj.weight"] *= 0.02
-    weights["model.layers.1.mlp.down_proj.weight"] *= 4
+    weights["model.layers.1.mlp.down_proj.weight"] *= 12
 
 
 @pytest.mark.parametrize("architecture", ["qwen2", "gpt2", "qwen2_moe", "deepseek_v3", "qwen3_next"])
@@ -32,7 +32,7 @@ def test_the_target_is_met_and_the_prediction_holds(tmp_path, architecture):
     chosen = grids(found.plan)
     assert all(grid == chosen[path.replace("gate_proj", "up_proj")] for path, grid in chosen.items())
     assert all(row.grid is None for row in found.plan.rows if row.module.role == "router")
-    assert 0.25 < found.predicted_kl / mlxq.evaluate(tmp_path / "out", source, windows=1)[0]["kl"] < 3
+    assert 0.5 < found.predicted_kl / mlxq.evaluate(tmp_path / "out", source, windows=1)[0]["kl"] < 1.6
     predicted = [kl for _, kl in found.neighbours]
     assert predicted == sorted(predicted, reverse=True) and len(predicted) >= 4
 
@@ -43,7 +43,7 @@ def test_bits_go_where_they_matter(tmp_path, notices):
     mlxq.quantize(source, {"*": 4}, tmp_path / "even", **QUICK)
     report = mlxq.quantize(source, output=tmp_path / "searched", target_size=size, **QUICK)
     bits = [report["modules"][f"model.layers.{i}.mlp.down_proj"]["bits"] for i in range(2)]
-    even, searched = mlxq.evaluate([tmp_path / "even", tmp_path / "searched"], source, windows=1)
+    even, searched = mlxq.evaluate([tmp_path / "even", tmp_path / "searched"], source, windows=2)
     assert bits[0] == 2 and bits[1] >= 4 and searched["kl"] < 0.8 * even["kl"]
 
     stages = []

@@ -12,7 +12,7 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 from models import make_model
-from test_sharding import two_free_ports
+from ports import two_free_ports
 
 import mlxq
 

@@ -3,15 +3,14 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import mlx.core as mx
 import pytest
 from mixed_models import FORMATS, make_mixed
+from ports import two_free_ports
 
 import mlxq
 from mlxq.runtime.sharding import shard
@@ -33,14 +32,6 @@ for folder, settings in json.loads(sys.argv[1]):
         print(json.dumps(tokens), file=file)
 main(["generate", folder, "--prompt", "hi", "--max-tokens", "8"])
 """
-
-
-def two_free_ports():
-    while True:
-        with socket.create_server(("127.0.0.1", 0)) as first, suppress(OSError, OverflowError):
-            port = first.getsockname()[1]
-            socket.create_server(("127.0.0.1", port + 1)).close()
-            return port
 
 
 def test_two_ranks_generate_the_same_tokens_as_one(tmp_path):

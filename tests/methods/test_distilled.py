@@ -12,7 +12,7 @@ import pytest
 from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm import load
 from models import contents, make_model, ternary
-from test_sharding import two_free_ports
+from ports import two_free_ports
 
 import mlxq
 from mlxq.corpus.selfwritten import BLANK
@@ -254,7 +254,7 @@ def test_training_takes_the_memory_that_was_estimated(tmp_path, stand_ins):
     distil(source, tmp_path / "out", distil_tokens=512, progress=progress)
     model = costs.TrainingCostModel(mlxq.plan(source, RECIPE), {"max_position_embeddings": WINDOW}, 512)
     stated = model.training_cost(budget).memory
-    assert stated / 4 < max(peaks) - before <= stated
+    assert 0.4 * stated < max(peaks) - before <= stated
 
 
 def test_two_ranks_train_as_one_does(made):
@@ -264,7 +264,8 @@ def test_two_ranks_train_as_one_does(made):
     idle, writer = os.pipe()  # mlx.launch spins on an input that has ended
     with open(idle) as stdin, open(writer, "w"):
         command = [launch, *flags, sys.executable, __file__]
-        done = subprocess.run(command, cwd=root, stdin=stdin, capture_output=True, text=True, timeout=600)
+        helpers = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+        done = subprocess.run(command, cwd=root, env=helpers, stdin=stdin, capture_output=True, timeout=600)
     assert (root / "shared").exists(), done.stderr
     shared, alone = json.loads((root / "shared/mlxq-report.json").read_text()), report["distillation"]
     assert np.allclose(shared["distillation"]["checks"], alone["checks"], rtol=0.01)

@@ -1,4 +1,4 @@
-"""`--method tuned`: gradient steps on a block, and the check on windows that they did not train on."""
+"""`--method tuned`: rounding that weighs errors by their effect on the logits."""
 
 import json
 

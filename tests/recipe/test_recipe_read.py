@@ -1,12 +1,14 @@
 import json
+from dataclasses import replace
 
 import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from recipe_layouts import bits, decoder, planned
+from recipe_layouts import bits, changed, decoder, planned, row_of
 
 from mlxq.errors import MlxqError
+from mlxq.grid import Grid
 from mlxq.layout import Layout, ModuleInfo
 from mlxq.recipe import bundled_recipes, dump_recipe, read_recipe, recipe_header
 from mlxq.recipe.jsontext import parse_json
@@ -113,7 +115,7 @@ def test_a_file_hides_a_bundled_name_and_a_folder_does_not(tmp_path, monkeypatch
 
 @pytest.mark.parametrize(
     ("name", "experts", "rest"),
-    [("2bit-moe", 2, 4), ("3bit-moe", 3, 4), ("4bit-moe", 4, 8), ("ternary-moe", 2, 2), ("mxfp4", 4, 4)]
+    [("4bit-moe", 4, 8), ("ternary-moe", 2, 2), ("mxfp4", 4, 4)]
     + [(f"{n}bit", n, n) for n in (2, 3, 4, 5, 6, 8)],
 )
 def test_bundled_recipes_fit_every_shape_of_model(name, experts, rest):
@@ -123,6 +125,48 @@ def test_bundled_recipes_fit_every_shape_of_model(name, experts, rest):
     for layout in (decoder(1), decoder(1, tied=True), decoder(2, 4), only_embedding, no_roles):
         quantized = [module for module in layout.modules if module.role != "router"]
         assert bits(planned(name, layout)) == {m.path: wanted.get(m.role, rest) for m in quantized}
+
+
+@pytest.mark.parametrize("n", [2, 3])
+@pytest.mark.parametrize(
+    ("stack", "down"), [("switch_mlp", "down_proj"), ("switch_mlp", "fc2"), ("experts", "w2")]
+)
+@pytest.mark.parametrize(("width", "group"), [(256, 128), (192, 64), (96, 32)])
+def test_the_moe_recipes_follow_roles_under_any_name_and_width(n, stack, down, width, group):
+    shared = ModuleInfo("model.layers.0.mlp.shared_expert.down_proj", (width, width), role="shared_experts")
+    renamed = [
+        replace(m, path=m.path.replace("switch_mlp", stack).replace("down_proj", down))
+        for m in decoder(1, 4, width=width).modules
+    ]
+    plan = planned(f"{n}bit-moe", Layout((*renamed, shared)))
+    assert row_of(plan, f"{stack}.{down}").grid == Grid(n + 1, group)
+    assert row_of(plan, "up_proj").grid == row_of(plan, "gate_proj").grid == Grid(n, group)
+    names = ("q_proj", "k_proj", "v_proj", "shared_expert.down_proj", "embed_tokens", "lm_head")
+    assert [row_of(plan, name).grid.bits for name in names] == [4, 5, 6, 4, 5, 6]
+
+
+def test_the_moe_recipes_leave_tied_fused_and_stored_modules_sensible():
+    stored = changed(decoder(1, 4, tied=True, fused=True), "switch_mlp", stored=Grid(4, 32, "mxfp4"))
+    plan = planned("3bit-moe", stored)
+    assert [row_of(plan, name).grid.bits for name in ("embed_tokens", "qkv_proj")] == [5, 4]
+    assert [row_of(plan, name).grid for name in ("up_proj", "down_proj")] == [
+        Grid(3, 128),
+        Grid(4, 32, "mxfp4"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "words"),
+    [
+        ({"@experts.down": 3}, "named down_proj, gate_proj, up_proj"),
+        ({"@expert.down_proj": 3}, "@experts"),
+        ({"*": {"bits": 3, "max_group_size": 100}}, "max_group_size must be one of"),
+        ({"*": {"bits": 3, "max_group_size": 128, "group_size": 64}}, "has no group_size"),
+    ],
+)
+def test_a_wrong_name_after_a_role_or_a_wrong_largest_group_is_refused(recipe, words):
+    with pytest.raises(MlxqError, match=words):
+        planned(recipe, decoder(1, 4))
 
 
 def test_a_recipe_for_experts_says_that_a_dense_model_has_none():

@@ -20,7 +20,7 @@ from mlx_lm.generate import BatchGenerator
 
 import mlxq
 
-CHECK = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "check_server.py"))
+CHECK = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "check_server.py"))
 ask, CHAT, TEXT = CHECK["ask"], CHECK["CHAT"], CHECK["TEXT"]
 QUESTION = [{"role": "user", "content": "hi"}]
 KV_CACHE = {"kv_bits": 2, "kv_group_size": 32, "quantized_kv_start": 0}

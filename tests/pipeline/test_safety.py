@@ -390,3 +390,54 @@ def test_a_killed_process_is_taken_up_by_another(tmp_path):
         mlxq.quantize(source, "3bit", tmp_path / name, calibration_tokens=128)
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
     assert sorted(os.listdir(tmp_path)) == ["out", "source", "whole"]
+
+
+def test_work_on_other_calibration_text_is_not_resumed(tmp_path, notices):
+    source, text = make_model(tmp_path / "source"), tmp_path / "text.txt"
+    options = {"calibration": text, "calibration_tokens": 128}
+    text.write_text("one two three " * 40)
+    with pytest.raises(KeyboardInterrupt):
+        mlxq.quantize(source, "4bit", tmp_path / "out", progress=stop_at("Calibrating", 1), **options)
+    text.write_text("ten six seven " * 40)
+    mlxq.quantize(source, "4bit", tmp_path / "out", **options)
+    mlxq.quantize(source, "4bit", tmp_path / "whole", **options)
+    assert "Starting afresh" in notices() and contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+def test_a_result_that_fails_the_last_check_is_not_installed(tmp_path, monkeypatch):
+    write = ShardWriter.write
+
+    def spoiled(self, name, array):
+        write(self, name, array * mx.nan if name == f"{UP}.scales" else array)
+
+    monkeypatch.setattr(ShardWriter, "write", spoiled)
+    with pytest.raises(mlxq.MlxqError, match="fails its checks"):
+        mlxq.quantize(make_model(tmp_path / "source"), "8bit", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+FULL_DISK = """
+import errno, os, sys, tempfile
+from mlxq.cli import main
+from mlxq.output.shards import ShardWriter
+
+def full(*_, **__):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+write = ShardWriter.write
+if sys.argv[1] == "output":
+    ShardWriter.write = lambda self, name, a: (full if "up_proj" in name else write)(self, name, a)
+else:
+    tempfile.mkdtemp = full
+main(["quantize", "source", "--bits", "4", "--calibration-tokens", "64"])
+"""
+
+
+@pytest.mark.parametrize("disk", ["output", "temporary"])
+def test_a_full_disk_gets_one_message(tmp_path, disk):
+    make_model(tmp_path / "source", "qwen3_moe")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("MLX")}
+    command = [sys.executable, "-c", FULL_DISK, disk]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.count("Error") == 1, done.stderr
+    assert "Traceback" not in done.stderr and "disk" in done.stderr.splitlines()[-1]

@@ -88,7 +88,7 @@ def test_a_saliency_report_leaves_norms_and_says_so():
 
 
 def test_our_own_report_has_true_counts(tmp_path):
-    plan = planned("2bit-moe", decoder(4, 8))
+    plan = planned({"*": 4, "@experts": 2, "@embedding": 8, "@head": 8}, decoder(4, 8))
     data = saliency_report(plan, {"lm_head": 0.5}, 3, "org/m")
     assert data["blocks"][-1] == {
         "name": "lm_head.weight",

@@ -22,7 +22,7 @@ from pathlib import Path
 
 def findings(folder, code, **environment):
     here = Path(__file__).parent
-    environment |= {"PYTHONPATH": f"{here}:{here / 'metal'}", "METAL_RULES_LOG": str(folder / "log")}
+    environment |= {"PYTHONPATH": f"{here.parent}:{here}", "METAL_RULES_LOG": str(folder / "log")}
     done = subprocess.run(
         [sys.executable, "-c", OPENING + code],
         cwd=folder,
