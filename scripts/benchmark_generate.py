@@ -63,7 +63,7 @@ def speeds_here(folder: Path) -> Figures:
     if len(reply.tokens) < REPLY_TOKENS // 2:
         sys.exit(f"The model stopped after {len(reply.tokens)} tokens, which is too few to time.")
     chat.reset()
-    words = (Path(__file__).parents[1] / "docs/method.md").read_text().split()
+    words = (Path(__file__).parents[1] / "docs/recipes.md").read_text().split()
     tokenizer = load_tokenizer(folder)
     prompt = tokenizer.decode(tokenizer.encode(" ".join(words))[: PROMPT_TOKENS - 8])
     return {

@@ -50,8 +50,8 @@ class Predictions:
     """By module of experts: the experts [..., k] that each of its calls chose."""
 
     def logits(self) -> Iterator[mx.array]:
-        """The logits of final hidden states `rows`, a piece at a time."""
-        with self.weights.in_use():
+        """The logits of the final hidden states, a piece at a time."""
+        with self.weights.in_use(eager=True):
             for start in range(0, len(self.rows), self.piece):
                 yield self.ends.logits(self.rows[start : start + self.piece])
 
@@ -65,8 +65,6 @@ class Predictor:
         self._weights = max(blocks, default=0) + 2 * (weight_bytes(model) - sum(blocks))
         """One block, and the embedding and head of the source and of one other model."""
         self._room = self.budget.limit - self._weights
-        self.logits_budget = Budget(self._weights + max(0, self._room) // 4)
-        """MLX queues work up to its limit, and would otherwise widen all slices of a head at once."""
         self._width, self._in_chunks = ends.width, Chunks(model).possible
         wanted = max(_PIECE_BYTES // (4 * ends.vocabulary), ends.width // 16)
         self._piece = max(1, min(wanted, self._room // (32 * 4 * ends.vocabulary)))
@@ -129,7 +127,7 @@ class Predictor:
         step: OnShare,
         kept: Sequence[int] | None = None,
     ) -> Predictions:
-        """The outputs at every token, with the routes; or only at the last `kept` tokens of each sequence."""
+        """Run a model. Keeps every token and the routes, or only the last `kept` tokens of each sequence."""
         model = make_runnable(lazy.load())
         ends, chunks = EmbedAndHead(model), Chunks(model)
         batches = list(self._chunks(sequences, padded=kept is not None))

@@ -142,10 +142,8 @@ def divergences(
         following = mx.array(np.concatenate([np.roll(window, -1) for window in some]))
         reference = read(source, some)
         for name, lazy in models.items():
-            other = read(lazy, some)
-            with predictor.logits_budget.enforced():
-                tallies[name].add(reference, other, following)
-            del other
+            with predictor.budget.enforced():
+                tallies[name].add(reference, read(lazy, some), following)
         del reference
     return {name: _figures(name, t, list(map(len, windows)), by_position) for name, t in tallies.items()}
 

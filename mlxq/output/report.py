@@ -1,4 +1,4 @@
-"""mlxq-report.json: how a folder was made. docs/format.md describes every field."""
+"""mlxq-report.json: how a folder was made. docs/output.md describes every field."""
 
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast

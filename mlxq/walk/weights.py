@@ -43,12 +43,14 @@ class Weights:
         usual = (nn.Linear.__call__, nn.Embedding.__call__)
         self._usual = {path for path, module in self.modules.items() if type(module).__call__ in usual}
 
-    def in_use(self) -> AbstractContextManager[None]:
+    def in_use(self, eager: bool = False) -> AbstractContextManager[None]:
+        """With `eager`, a large weight is multiplied slice by slice, at once. MLX would otherwise widen
+        many slices side by side. It is not for gradients, which would keep every slice."""
         sites = [Site(*item) for item in self.modules.items()]
         heads = [product_site(path, m) for path, m in self.modules.items() if hasattr(m, "as_linear")]
         # MLX's CPU back end has no product for unquantized 16-bit experts.
         stacks = [site for site in sites if is_expert_stack(site.module)]
-        return intercepted(stacks if self.stock else sites + heads, self._apply)
+        return intercepted(stacks if self.stock else sites + heads, partial(self._apply, eager))
 
     def owns(self, array: mx.array) -> bool:
         return id(array) in self._outside
@@ -100,7 +102,7 @@ class Weights:
             self._kept[path, rounded] = values.astype(mx.float32)
         return self._kept[path, rounded] if index is None else self._kept[path, rounded][index]
 
-    def _apply(self, path: str, call: Call) -> Any:
+    def _apply(self, eager: bool, path: str, call: Call) -> Any:
         module, run, x = self.modules[path], getcurrent(), call.x
         rounded = getattr(run, "precision", None) is Precision.QUANTIZED and path in self.rounded
         values, stored = partial(self._values, path, rounded), module.weight
@@ -125,7 +127,11 @@ class Weights:
             return values(x)
         if path in self._usual and stored.size > self._budget.piece:
             step = max(1, self._budget.piece // stored.shape[1])
-            return mx.concatenate([part(slice(i, i + step), x) for i in range(0, len(stored), step)], -1)
+            parts = []
+            for start in range(0, len(stored), step):
+                parts.append(part(slice(start, start + step), x))
+                mx.eval(parts[-1:] if eager else [])
+            return mx.concatenate(parts, -1)
         module.weight = values()
         try:
             return call.run()
