@@ -22,7 +22,7 @@ ROWS = [
     {"solvers"},
     {"recipe", "device"},
     {"upstream"},
-    {"packing", "layout", "textfile", "disk", "environment", "arguments"},
+    {"packing", "layout", "routing", "textfile", "disk", "environment", "arguments"},
     {"grid", "errors", "progress", "version", "wording"},
 ]
 ROOT = Path(mlxq.__file__).parent

@@ -8,6 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxq.corpus.chat import opening_tokens
 from mlxq.corpus.tokens import render
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
@@ -46,8 +47,8 @@ def openings_of(windows: mx.array, tokenizer: Any) -> mx.array:
     tokens = windows.flatten()
     starts = mx.arange(_SPACING // 2, len(tokens) - LENGTH, _SPACING)
     openings = tokens[starts[:, None] + mx.arange(LENGTH)]
-    if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]:
-        openings[:, 0] = tokenizer.bos_token_id
+    for place, token in enumerate(opening_tokens(tokenizer)[:LENGTH]):
+        openings[:, place] = token
     if (ids := chat_opening(tokenizer)) is None:
         notice(NO_CHAT)
     elif len(ids) >= LENGTH:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from mlxq.corpus.chat import opening_tokens
 from mlxq.corpus.documents import read_documents
-from mlxq.corpus.tokens import EVALUATION_FILE, as_text, opening_tokens
+from mlxq.corpus.tokens import EVALUATION_FILE, as_text
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
 from mlxq.wording import argument
@@ -46,7 +47,7 @@ def held_out_windows(
 ) -> list[list[int]]:
     """About `count` windows of `length` tokens, shared evenly among the texts, or from the bundled one.
 
-    Each opens as the tokenizer opens any text. A text shorter than a window gives what it has, or with
+    Each opens as any text of the model does. A text shorter than a window gives what it has, or with
     `whole` is refused.
     """
     opening, windows = opening_tokens(tokenizer), []

@@ -15,7 +15,7 @@ _REPLIES = ("output", "completion", "response", "answer", "chosen")
 FIELDS = ("text", *_CONVERSATIONS, *_PROMPTS)
 """A record with one of these is of a known shape."""
 
-_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false", type(None): "null"}
 
 
@@ -47,6 +47,8 @@ def _message(turn: Any, label: str) -> dict[str, Any]:
         raise ValueError(f"the content of {label} is {_kind(content)}, not a string")
     if not isinstance(calls := turn.get("tool_calls") or [], list):
         raise ValueError(f'"tool_calls" of {label} is {_kind(calls)}, not a list')
+    if not all(isinstance(call, dict) and isinstance(call.get("function") or {}, dict) for call in calls):
+        raise ValueError(f'a tool call of {label} is not an object with a "function"')
     return turn | {"role": _ROLES.get(role, role), "content": content or ""}
 
 
@@ -64,6 +66,25 @@ def _said(fields: dict[str, Any], name: str | None, role: str) -> list[dict[str,
     if isinstance(value, dict):
         raise ValueError(f'"{name}" is an object, not a string')
     return [] if value in (None, "") else [{"role": role, "content": str(value)}]
+
+
+def _answers(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """The reply that a log of OpenAI's API keeps beside the request's messages."""
+    response = fields.get("response") or fields
+    choices = response.get("body", response).get("choices") if isinstance(response, dict) else None
+    first = choices[0] if isinstance(choices, list) and choices else None
+    return [_message(first["message"], "the reply")] if isinstance(first, dict) and "message" in first else []
+
+
+def _tools(fields: dict[str, Any]) -> list[Any] | None:
+    """ShareGPT's data sets hold the list as JSON text, and older logs call it `functions`."""
+    tools = fields.get("tools") or fields.get("functions") or None
+    if not isinstance(tools := json.loads(tools) if isinstance(tools, str) else tools, list | None):
+        raise ValueError(f'"tools" is {_kind(tools)}, not a list')
+    return tools and [
+        {"type": "function", "function": tool} if isinstance(tool, dict) and "name" in tool else tool
+        for tool in tools
+    ]
 
 
 def _exchange(fields: dict[str, Any], prompt: str) -> list[dict[str, Any]]:
@@ -97,12 +118,14 @@ def _document(record: Any) -> Document:
     if not isinstance(record, dict):
         raise ValueError(f"the record is {_kind(record)}, not an object")
     fields = {str(key).strip().lower(): value for key, value in record.items()}
+    if isinstance(request := fields.get("request") or fields.get("body"), dict) and "messages" in request:
+        fields |= request
     if isinstance(fields.get("text"), str):
         return {"text": fields["text"]}
     if name := _first(fields, _CONVERSATIONS):
-        return {"messages": _messages(fields[name], name), "tools": fields.get("tools")}
+        return {"messages": _messages(fields[name], name) + _answers(fields), "tools": _tools(fields)}
     if name := _first(fields, _PROMPTS):
-        return {"messages": _exchange(fields, name), "tools": fields.get("tools")}
+        return {"messages": _exchange(fields, name), "tools": _tools(fields)}
     if "text" in fields:
         raise ValueError(f'"text" is {_kind(fields["text"])}, not a string')
     if isinstance(fields.get("content"), str):  # data sets of code

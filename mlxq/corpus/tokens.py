@@ -3,19 +3,20 @@
 import hashlib
 import json
 import random
-import re
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from mlxq.corpus.chat import TemplateError, chat_text, opening_tokens
 from mlxq.corpus.documents import read_documents as read_documents
 from mlxq.corpus.records import Document
 from mlxq.errors import MlxqError
 from mlxq.progress import notice
-from mlxq.wording import argument, summary
+from mlxq.wording import argument
 
 MIN_TOKENS = 64
 BUNDLED_TOKENS = 32768
@@ -27,7 +28,8 @@ EVALUATION_FILE = TEXT / "evaluation.jsonl"
 _PIECE = 4000
 """Characters. A long document is cut into pieces, so that every part of it can be drawn."""
 
-_TODAY = re.compile(r"strftime_now\([^()]*\)")
+_SOME_DAY = datetime(2025, 1, 1)
+"""Today's date in a template would change the output's bytes from day to day."""
 
 
 def _transcript(document: Document) -> list[dict[str, str]]:
@@ -48,45 +50,38 @@ def _plain(turns: list[dict[str, str]]) -> str:
     return "\n\n".join(f"{turn['role'].capitalize()}: {turn['content']}" for turn in turns)
 
 
+def _through_template(messages: Any, tools: Any, tokenizer: Any) -> str:
+    writes_date = "strftime_now" in str(tokenizer.chat_template)
+    dated = {"strftime_now": _SOME_DAY.strftime} if writes_date else {}
+    return chat_text(tokenizer, messages, tools, dated, reply=False)
+
+
 def render(document: Document, tokenizer: Any) -> str:
-    """The document as the model would see it. Raises MlxqError if the chat template takes it in no form."""
+    """The document as the model would see it. Raises TemplateError if the template takes it in no form."""
     if "text" in document:
         return document["text"]
-    turns = _transcript(document)
-    template = tokenizer.chat_template
-    if not template:
-        return _plain(turns)
-    has_calls = any(message.get("tool_calls") for message in document["messages"])
-    in_parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
-    attempts: list[tuple[Any, Any]] = [(turns, None), (in_parts, None)]
-    if not has_calls or "tool_calls" in str(template):
-        attempts.insert(0, (document["messages"], document["tools"]))
-    # A template that writes today's date would change the output's bytes from day to day.
-    dated = isinstance(template, str) and _TODAY.search(template)
-    fixed = {"chat_template": _TODAY.sub('"January 01, 2025"', template)} if dated else {}
-    # One that is written for a list of parts may pass over a string, and raise nothing.
-    words = re.findall(r"[^\W\d]{4,}", " ".join(turn["content"] for turn in turns))
-    failures = []
-    for messages, tools in attempts:
-        try:
-            text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **fixed)
-        except Exception as error:
-            failures.append(summary(error))
-            continue
-        if not words or max(words, key=len) in text or sum(map(text.__contains__, words)) > len(words) / 4:
-            return text
-        failures.append("it leaves out what was said")
-    which = f"the conversation of {document['place']}" if "place" in document else "a conversation"
-    raise MlxqError(f"The model's chat template refuses {which} ({failures[0]}).")
+    if not tokenizer.has_chat_template:
+        return _plain(_transcript(document))
+    try:
+        return _through_template(document["messages"], document["tools"], tokenizer)
+    except TemplateError as refusal:
+        text = _through_template(_transcript(document), None, tokenizer)
+        if not document.get("place", str(TEXT)).startswith(str(TEXT)):
+            notice(
+                f"The model's chat template refuses some conversations ({refusal}), "
+                "so those are read as turns of the user and the assistant alone."
+            )
+        return text
 
 
 def as_text(document: Document, tokenizer: Any) -> str:
     """`render`, or a plain transcript of a conversation that the chat template refuses."""
     try:
         return render(document, tokenizer)
-    except MlxqError:
+    except TemplateError as refusal:
         notice(
-            "The model's chat template refuses some conversations, so those are read as plain transcripts."
+            f"The model's chat template refuses some conversations ({refusal}), "
+            "so those are read as plain transcripts."
         )
         return _plain(_transcript(document))
 
@@ -118,11 +113,6 @@ def digest(windows: mx.array) -> str:
     return hashlib.sha256(np.asarray(windows, "<i4").tobytes()).hexdigest()
 
 
-def opening_tokens(tokenizer: Any) -> list[int]:
-    """The BOS token, if the tokenizer puts one before any text."""
-    return [t for t in tokenizer.encode("a")[:1] if t == tokenizer.bos_token_id]
-
-
 def token_ids(files: Sequence[list[Document]], tokenizer: Any, tokens: int) -> list[int]:
     """Documents drawn evenly from `files`, until they reach `tokens` tokens or run out."""
     ids: list[int] = []
@@ -134,7 +124,7 @@ def token_ids(files: Sequence[list[Document]], tokenizer: Any, tokens: int) -> l
 
 
 def to_windows(files: Sequence[list[Document]], tokenizer: Any, tokens: int, length: int) -> mx.array:
-    """About `tokens` tokens, drawn evenly. Each window opens as the tokenizer opens any text."""
+    """About `tokens` tokens, drawn evenly. Each window opens as any text of the model does."""
     if tokens < MIN_TOKENS:
         raise MlxqError(
             f"{argument('calibration_tokens')} is {tokens}. Give at least {MIN_TOKENS}; thousands work best."

@@ -1,7 +1,7 @@
 """The source and the model quantized so far go through each block side by side, and each module is
 rounded for the inputs that it will really get."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -21,6 +21,7 @@ from mlxq.walk.blocks import Walk
 from mlxq.walk.budget import Resources
 from mlxq.walk.gradients import GRADIENT_TOKENS, measure_sensitivities
 from mlxq.walk.ranks import Ranks
+from mlxq.walk.routes import RouteLog
 from mlxq.walk.schedule import Schedule
 from mlxq.walk.sensitivity import load_sensitivities
 from mlxq.walk.statistics import LayerStats, map_layer_stats
@@ -153,11 +154,13 @@ def calibrate(
     resources: Resources,
     progress: Progress,
     metrics: Callable[[str], Metrics] | None = None,
+    logs_routes: bool = False,
 ) -> Iterator[Result]:
     """Round the modules of `grids` that are not `done`, with one result for each stage that has some.
 
     The batches go through finished blocks again, which solves nothing. `done` may be lazy, and is emptied
-    on the way; only the first rank needs it. `metrics` gives those of a stage's modules.
+    on the way; only the first rank needs it. `metrics` gives those of a stage's modules. With
+    `logs_routes`, the last result has the routing of the MoE layers.
     """
     flags = resources.ranks.exchange({"done": mx.array([path in done for path in grids])})[0]["done"].tolist()
     known = {path: grid for (path, grid), flag in zip(grids.items(), flags, strict=True) if flag}
@@ -172,7 +175,8 @@ def calibrate(
         # Finished blocks pass quickly, and would spoil the time left.
         finished = min((i for i, stage in enumerate(walk.stages) if stage in walk.input_groups), default=0)
         progress("Calibrating", finished, stages)
-        for number, stage in zip(range(1, stages + 1), walk, strict=False):
+        log, steps = RouteLog(walk) if logs_routes and schedule.moe_top_k else None, iter(walk)
+        for number, stage in zip(range(1, stages + 1), steps, strict=False):
             walk.weights.rounded |= earlier(stage)
             result, guide = Result(), metrics(stage) if metrics and stage in walk.input_groups else {}
             try:
@@ -183,6 +187,9 @@ def calibrate(
                 remedy = f"Check the source, or use {argument('method', 'rtn')}."
                 raise MlxqError(f"{stage} cannot be calibrated: {error}. {remedy}") from None
             result.notes = sorted({*result.notes, *walk.fallbacks})
+            if log and number == stages:
+                deque(steps, 0)  # the batches have yet to go through this stage and any later one
+                result.routing = log.routing()
             if result.modules:
                 yield result
             progress("Calibrating", max(number, finished), stages)

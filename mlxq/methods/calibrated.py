@@ -42,7 +42,7 @@ def _results(
     """Calibrate on `windows`, block by block. All ranks call this."""
     batches = calibration_batches(source, windows, traced.batch_tokens)
     metrics = output_metrics(traced, windows, resources, progress) if weighs_outputs else None
-    return calibrate(traced, batches, grids, done, resources, progress, metrics)
+    return calibrate(traced, batches, grids, done, resources, progress, metrics, logs_routes=True)
 
 
 def follow(

@@ -155,6 +155,8 @@ def make_report(
     }
     if distillation := next((record["distillation"] for record in records if record["distillation"]), None):
         report["distillation"] = distillation
+    if routing := next((record["routing"] for record in records if record["routing"]), None):
+        report["routing"] = routing
     return cast(Report, report)
 
 

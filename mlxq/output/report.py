@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
 from mlxq.errors import MlxqError
+from mlxq.routing import Routing
 from mlxq.source.tensors import read_json
 from mlxq.wording import Summarized, command, size_text
 
@@ -109,6 +110,8 @@ class Report(TypedDict):
     text_only: NotRequired[bool]
     quality: NotRequired[QualityReport]
     memory: NotRequired[MemoryReport]
+    routing: NotRequired[dict[str, Routing]]
+    """By the path of each MoE layer, if calibration ran."""
     stock_faults: NotRequired[list[str]]
     """What stock mlx-lm gets wrong about the model, and mlxq does not."""
     distillation: NotRequired[DistillationReport]

@@ -11,6 +11,7 @@ from mlxq.grid import Grid
 from mlxq.output.report import DistillationReport
 from mlxq.output.shards import ShardWriter
 from mlxq.packing import Packed, take_packed
+from mlxq.routing import Routing
 from mlxq.source.checkpoint import Source
 from mlxq.source.survey import quantize_modules
 from mlxq.source.tensors import Entry, entry_of
@@ -69,6 +70,7 @@ class Result:
     undersampled: int = 0
     """Those of `experts` that saw fewer than `MIN_EXPERT_TOKENS`."""
     distillation: DistillationReport | None = None
+    routing: dict[str, Routing] = field(default_factory=dict)
 
 
 Results = Generator[Result, None, None]
@@ -83,6 +85,7 @@ class Record(TypedDict):
     experts: int
     undersampled: int
     distillation: DistillationReport | None
+    routing: dict[str, Routing]
 
 
 def latest_figures(records: Iterable[Record]) -> dict[str, RoundingFigures]:
@@ -149,5 +152,6 @@ def write_result(shards: ShardWriter, result: Result, source: Source) -> None:
             experts=result.experts,
             undersampled=result.undersampled,
             distillation=result.distillation,
+            routing=result.routing,
         )
     )

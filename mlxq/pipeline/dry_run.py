@@ -48,6 +48,8 @@ def dry_run(source: Source, plan: Plan, header: dict[str, Any], output: Path) ->
                 "Give 16 bits to a module that this names, or upgrade mlx-lm."
             ) from error
         figures = dict.fromkeys(grids, RoundingFigures(solver="rtn", lossless=False, error=0.0))
-        record = Record(modules=figures, header={}, notes=[], experts=0, undersampled=0, distillation=None)
+        record = Record(
+            modules=figures, header={}, notes=[], experts=0, undersampled=0, distillation=None, routing={}
+        )
         write_recipe(source, plan, header, folder)
         write_description(source, make_report(source, plan, [record], header, {}, ""), folder, output)

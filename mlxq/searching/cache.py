@@ -6,6 +6,7 @@ import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import TypedDict, cast
 
 import mlx.core as mx
 
@@ -16,6 +17,7 @@ from mlxq.errors import MlxqError
 from mlxq.methods.protocol import Request
 from mlxq.output.workspace import discarded_if_spoiled, workspace
 from mlxq.progress import Progress, notice, silent
+from mlxq.routing import Routing
 from mlxq.searching.trials import measure_harms
 from mlxq.source.checkpoint import Source
 from mlxq.source.tensors import read_json
@@ -31,6 +33,15 @@ PROBE_SHARE = 4
 """For this many calibration windows, one more is held out to weigh the errors on."""
 
 
+_FILE = "measurement.json"
+
+
+class Measurement(TypedDict):
+    harms: dict[str, list[float]]
+    """By module path, the KL that each of its `candidates` would cost."""
+    routing: dict[str, Routing]
+
+
 def _hash(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
@@ -43,7 +54,7 @@ def _cache_dir(source: Source, text: CalibrationText, calibrated: bool) -> Path:
 
 def is_measured(source: Source, text: CalibrationText, calibrated: bool) -> bool:
     folder = _cache_dir(source, text, calibrated)
-    return any(folder.glob("*/harms.json")) and (folder / _hash(source.digest) / "harms.json").exists()
+    return any(folder.glob(f"*/{_FILE}")) and (folder / _hash(source.digest) / _FILE).exists()
 
 
 def _harms(
@@ -53,7 +64,7 @@ def _harms(
     calibrated: bool,
     resources: Resources,
     progress: Progress,
-) -> dict[str, mx.array]:
+) -> tuple[dict[str, mx.array], dict[str, Routing]]:
     """Measure the KL of every candidate grid of every module. All ranks call this."""
     assert resources.folder
     if len(windows) < 2:
@@ -71,18 +82,16 @@ def follow(source: Source, resources: Resources, windows: list[list[int]], calib
     _harms(source, schedule(walkable_source(source)), mx.array(windows), calibrated, resources, silent)
 
 
-def _earlier(folder: Path) -> dict[str, list[float]] | None:
+def _earlier(folder: Path) -> Measurement | None:
     with suppress(MlxqError):  # absent or damaged
-        harms = read_json(folder / "harms.json")
+        found = cast(Measurement, read_json(folder / _FILE))
         notice("Using the sensitivities that an earlier search measured.")
-        return harms
+        return found
     return None
 
 
-def measured_harms(
-    request: Request, text: CalibrationText, cost: Estimate, progress: Progress
-) -> dict[str, list[float]]:
-    """By module path, the KL that each of its `candidates` would cost."""
+def measurement(request: Request, text: CalibrationText, cost: Estimate, progress: Progress) -> Measurement:
+    """An earlier search's, or else a new one."""
     source, calibrated = request.source, request.method.calibrates
     key = _hash(source.digest)
     folder = _cache_dir(source, text, calibrated) / key
@@ -105,12 +114,11 @@ def measured_harms(
             with request.cluster.share(
                 source, resources, follow, windows=windows.tolist(), calibrated=calibrated
             ) as shared:
-                found = _harms(source, request.schedule, windows, calibrated, shared, progress)
+                found, routing = _harms(source, request.schedule, windows, calibrated, shared, progress)
         if broken := [path for path, harm in found.items() if not mx.isfinite(harm).all()]:
             space.clear()
             raise MlxqError(f"The sensitivity of {broken[0]} is not finite. Check the source for NaN values.")
-        (space.staged / "harms.json").write_text(
-            json.dumps({path: harm.tolist() for path, harm in found.items()})
-        )
+        result = Measurement(harms={path: harm.tolist() for path, harm in found.items()}, routing=routing)
+        (space.staged / _FILE).write_text(json.dumps(result))
         space.install()
-    return read_json(folder / "harms.json")
+    return result

@@ -70,10 +70,15 @@ class Searcher:
         return [model.sampling_cost, *phases] if request.writes_own_text else phases
 
     @cached_property
+    def _measurement(self) -> cache.Measurement:
+        request, plan = self.request, self._choices.smallest
+        lighter = request.method(request, plan).lighter()
+        cost = estimate(request.source, self.costs(plan), request.max_memory, lighter)
+        return cache.measurement(request, self._text, cost, self.progress)
+
+    @cached_property
     def harms(self) -> Harms:
-        request, source, harms, plan = self.request, self.request.source, Harms(), self._choices.smallest
-        cost = estimate(source, self.costs(plan), request.max_memory, request.method(request, plan).lighter())
-        measured = cache.measured_harms(request, self._text, cost, self.progress)
+        source, harms, measured = self.request.source, Harms(), self._measurement["harms"]
         for module in self.request.layout.modules:
             if module.path in measured:
                 tried = dict(zip(candidates(module.shape[-1]), measured[module.path], strict=True))

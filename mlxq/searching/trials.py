@@ -12,12 +12,14 @@ import numpy as np
 
 from mlxq.grid import AFFINE_GROUPS, MLX_BITS, Grid
 from mlxq.progress import Progress
+from mlxq.routing import Routing
 from mlxq.solvers.calibrated import MOST_BITS, trial_errors
 from mlxq.solvers.exact import fit_exact
 from mlxq.solvers.plain import round_plain
 from mlxq.walk import store
 from mlxq.walk.blocks import Walk
 from mlxq.walk.budget import Resources
+from mlxq.walk.routes import RouteLog
 from mlxq.walk.schedule import Schedule
 from mlxq.walk.sensitivity import HEAD, LOOKUPS, Sensitivity, load_sensitivities
 from mlxq.walk.statistics import LayerStats, map_layer_stats, squared_norms
@@ -128,10 +130,10 @@ def measure_harms(
     resources: Resources,
     folder: Path,
     progress: Progress,
-) -> TrialKL:
+) -> tuple[TrialKL, dict[str, Routing]]:
     """Walk the source. `folder` holds its sensitivities on the held-out batches, and this walk's progress.
 
-    A module that no gradient reaches is left out.
+    A module that no gradient reaches is left out. Also returns the routing of the MoE layers.
     """
     head, lookups = (load_sensitivities(folder, name) for name in (HEAD, LOOKUPS))
     harms: TrialKL = {}
@@ -142,6 +144,7 @@ def measure_harms(
             left = (p for p in weights if schedule.owners[p] == block and p in seen and p not in harms)
             return {path: _noise_harms(weights[path].weight, seen[path].slope) for path in left}
 
+        log = RouteLog(walk)
         for number, stage in enumerate(walk, 1):
             file = store.file_of(folder, f"harms-{stage}")
             found = resources.ranks.exchange(store.load_named(file) if file.exists() else {})[0]
@@ -157,4 +160,4 @@ def measure_harms(
                 store.save_named(file, found := found | plain(stage, seen))
             harms |= found
             progress("Trying grids", number, len(walk.stages))
-        return harms | plain(None, head | lookups)
+        return harms | plain(None, head | lookups), log.routing()

@@ -64,13 +64,13 @@ class Walk:
         self.on_route: Callable[[int, str, mx.array], None] | None = None
         """Told a batch's number, a MoE layer's path and the experts [T, k] that the source chose."""
         fit = [batch for batch in batches if not batch.held_out]
-        self._batches = [*(resources.ranks.share(fit) or fit[-1:]), *(b for b in batches if b.held_out)]
+        self.batches = [*(resources.ranks.share(fit) or fit[-1:]), *(b for b in batches if b.held_out)]
         self._passes = [
             {
                 precision: self._pass(batch, precision)
                 for precision in (Precision if compare and not batch.held_out else [Precision.SOURCE])
             }
-            for batch in self._batches
+            for batch in self.batches
         ]
         self._moe_layers = moe_layers(self.weights.model)
         self._stage, self._stack = "", ExitStack()
@@ -212,7 +212,7 @@ class Walk:
         """The wanted linears at this stage, grouped by shared input, in the order of their calls."""
         arrived = [
             (batch, passes)
-            for batch, passes in zip(self._batches, self._passes, strict=True)
+            for batch, passes in zip(self.batches, self._passes, strict=True)
             if passes[Precision.SOURCE].outer.path == self._stage
         ]
         stage = BlockInputs(self._stage, arrived, self.schedule, self.weights, self.resources, self.fallbacks)

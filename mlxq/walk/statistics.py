@@ -25,8 +25,11 @@ MAX_NORM_RATIO = 4.0
 TIED_DAMPING = 0.1
 """A tied head is also a lookup table, whose every direction matters."""
 
-PRIOR_TOKENS = 3072
+PRIOR_TOKENS = 1536
 """The weight, in tokens, of the prior that is added to each expert's Hessian."""
+
+EXPERT_ERROR_WEIGHT = 2.0
+"""An expert's down projection repairs this many times the usual share of the error in its input."""
 
 _PRIOR_ROWS_PER_COLUMN = 0.25
 _DIAGONAL_PRIOR_ROWS = 32
@@ -175,6 +178,7 @@ def _measure(
         counts = mx.stack([mx.array(sums[e].count) for e in experts])
         energy = mx.diagonal(h, 0, 1, 2) / mx.maximum(counts, 1)[:, None]
         h = h + PRIOR_TOKENS / 2 * (energy + energy.mean(-1, keepdims=True))[:, None] * mx.eye(width)
+        drift = None if drift is None else EXPERT_ERROR_WEIGHT * drift
     return LayerStats(experts, h, drift, TIED_DAMPING if linears.tied else DAMPING, pooled and pooled.repair)
 
 

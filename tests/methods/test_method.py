@@ -36,6 +36,7 @@ PARTS = {
     "outlier tokens": ("dense", "walk.statistics.outlier_token_weights", lambda x: mx.ones((len(x), 1))),
     "a tied head's damping": ("dense", "walk.statistics.TIED_DAMPING", 0.01),
     "the prior": ("experts", "walk.statistics.PRIOR_TOKENS", 0),
+    "the repair of down projections": ("experts", "walk.statistics.EXPERT_ERROR_WEIGHT", 1.0),
     "router weights": ("experts", "walk.experts.router_scores", lambda *_: mx.zeros((1, 1))),
     "openings": ("dense", "corpus.batches._FIRST_TOKEN_WEIGHT", 1.0),
     "feedback across rows": ("tuned", "solvers.calibrated.OUTPUT_DAMPING", 1e6),

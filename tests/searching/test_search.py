@@ -100,7 +100,7 @@ def test_a_damaged_cache_is_measured_again(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     source, options = make_model(tmp_path / "source"), {"method": "rtn", "calibration_tokens": 128}
     whole = mlxq.search(source, target_bits=4, **options)
-    (file,) = tmp_path.glob("cache/**/harms.json")
+    (file,) = tmp_path.glob("cache/**/measurement.json")
     file.write_bytes(file.read_bytes()[:100])
     assert mlxq.search(source, target_bits=4, **options).harms == whole.harms
 

@@ -9,8 +9,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxq.corpus.chat import opening_tokens
 from mlxq.corpus.selfwritten import BLANK
-from mlxq.corpus.tokens import opening_tokens, render
+from mlxq.corpus.tokens import render
 from mlxq.errors import MlxqError
 
 STEP_TOKENS = 1024
@@ -74,7 +75,7 @@ def _chat_opening(ids: Sequence[int], tokenizer: Any) -> list[int]:
     request = tokenizer.decode(ids, skip_special_tokens=True).strip()
     messages = [{"role": "user", "content": request}, {"role": "assistant", "content": _ANSWER}]
     with suppress(MlxqError):
-        if tokenizer.chat_template:
+        if tokenizer.has_chat_template:
             text = render({"messages": messages, "tools": None}, tokenizer).partition(_ANSWER)[0]
             return tokenizer.encode(text, add_special_tokens=False)
     return []
