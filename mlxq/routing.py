@@ -1,6 +1,7 @@
 """Experts in slots: how often a MoE layer misses, how layers share memory, and what a token then reads."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypedDict
 
@@ -58,6 +59,16 @@ class ExpertLayer:
     top_k: int
     expert_bytes: int
     routing: Routing | None = None
+
+    @classmethod
+    def of(cls, experts: int, top_k: int, expert_bytes: int, routing: Routing | None) -> "ExpertLayer":
+        """`top_k` is the config's. `routing` is from a file, and is used only if it fits the layer."""
+        with suppress(LookupError, TypeError, ValueError):
+            if routing and sorted(routing["most_used"]) == list(range(experts)):
+                layer = cls(experts, int(routing["slots"][0]), expert_bytes, routing)
+                if np.isfinite(layer.miss_rates()).all():
+                    return layer
+        return cls(experts, min(top_k, experts), expert_bytes)
 
     def miss_rates(self) -> np.ndarray:
         """[E + 1]: with each number of slots from none to all."""

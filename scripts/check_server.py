@@ -1,6 +1,7 @@
 """Many clients at once against `mlxq serve`, with one request in five malformed.
 
 Every request must be answered, each malformed one with a 4xx, and each good one with what it gets alone.
+Clients that leave in between must not hold the others up.
 
     python scripts/check_server.py MODEL --clients 16 --requests 1000 [-- FLAGS OF SERVE]
 """
@@ -50,6 +51,10 @@ MALFORMED: list[Request] = [
             "seed": (2**64, "1"),
             "n": (2,),
             "tools": ("all",),
+            "tool_choice": ("required", {"type": "function"}),
+            "response_format": ({"type": "json_schema"}, {"type": "xml"}),
+            "top_logprobs": (21,),
+            "no_such_field": (1,),
             "chat_template_kwargs": ([1], {"tokenize": False}),
             "adapters": ("some/adapter",),
             "draft_model": ("some/draft",),
@@ -75,7 +80,7 @@ def good_requests(count: int) -> list[Request]:
     requests: list[Request] = []
     for i in range(count):
         words = rng.choices(["Tell", "me", "about", "the", "sea", "and", "über", "42"], k=rng.randint(1, 12))
-        body = {"max_tokens": rng.randint(1, 8), **extras[i % len(extras)]}
+        body = {"max_tokens": rng.randint(1, 8), "temperature": 0, **extras[i % len(extras)]}
         if i % 3:
             system = [{"role": "system", "content": "Be brief."}] * (i % 2)
             messages = [*system, {"role": "user", "content": " ".join(words)}]
@@ -99,7 +104,7 @@ def ask(url: str, request: Request) -> tuple[int, str]:
     reply = ""
     for event in map(json.loads, events):
         if "error" in event:
-            return response.status, event["error"]
+            return response.status, event["error"]["message"]
         choice = event["choices"][0]
         reply += (
             choice.get("text") or (choice.get("message") or choice.get("delta") or {}).get("content") or ""
@@ -107,16 +112,40 @@ def ask(url: str, request: Request) -> tuple[int, str]:
     return response.status, reply
 
 
+def leave(url: str, stream: bool) -> None:
+    """Ask for a long reply, and go without it."""
+    body = {"prompt": "Count: 1, 2,", "max_tokens": 10**6, "logit_bias": {"70": 100}, "stream": stream}
+    with closing(HTTPConnection(urlsplit(url).netloc, timeout=300)) as connection:
+        connection.request("POST", TEXT, json.dumps(body))
+        time.sleep(0.05)
+
+
+def throughput(url: str, clients: int, tokens: int = 64) -> float:
+    """Tokens a second, with two replies for each client. A bias keeps the replies from ending early."""
+    body = {"max_tokens": tokens, "temperature": 0, "logit_bias": {"70": 100}}
+    requests = [(TEXT, body | {"prompt": f"{i} ships sailed"}) for i in range(2 * clients)]
+    start = time.perf_counter()
+    with ThreadPoolExecutor(clients) as pool:
+        assert {status for status, _ in pool.map(lambda request: ask(url, request), requests)} == {200}
+    return len(requests) * tokens / (time.perf_counter() - start)
+
+
 def faults(url: str, clients: int, count: int, distinct: int = 100) -> list[str]:
-    """What went wrong among `count` requests, which repeat `distinct` good ones."""
+    """What went wrong among `count` requests, which repeat `distinct` good ones. Some clients leave."""
     good = good_requests(distinct)
     alone = [ask(url, request) for request in good]
     plan = [
         (MALFORMED[i // 5 % len(MALFORMED)], None) if i % 5 == 0 else (good[j], alone[j])
         for i, j in enumerate(random.Random(1).choices(range(distinct), k=count))
     ]
+
+    def send(i: int) -> tuple[int, str]:
+        if i % 20 == 1:
+            leave(url, stream=i % 40 == 1)
+        return ask(url, plan[i][0])
+
     with ThreadPoolExecutor(clients) as pool:
-        answers = list(pool.map(lambda item: ask(url, item[0]), plan))
+        answers = list(pool.map(send, range(count)))
     return [
         f"{str(request)[:200]} got {answer}, not {expected or 'a 4xx'}"
         for (request, expected), answer in zip(plan, answers, strict=True)
@@ -147,8 +176,10 @@ def main() -> None:
     with serving(arguments.model, arguments.flags) as url:
         start = time.perf_counter()
         found = faults(url, arguments.clients, arguments.requests)
+        seconds, rate = time.perf_counter() - start, throughput(url, 8)
     print(*found, sep="\n")
-    print(f"{len(found)} faults in {arguments.requests} requests, in {time.perf_counter() - start:.0f} s.")
+    print(f"{len(found)} faults in {arguments.requests} requests, in {seconds:.0f} s.")
+    print(f"Eight clients together get {rate:.1f} tokens a second.")
     sys.exit(bool(found))
 
 

@@ -24,6 +24,7 @@ def ladder(
     target_size: Several = None,
     fit: Several = None,
     context: int | None = None,
+    max_read: int | str | None = None,
     recipe: RecipeLike | None = None,
     method: str | None = None,
     calibration: Files = (),
@@ -55,7 +56,7 @@ def ladder(
             return cast(list[Rung], None)
         request = open_request(locals(), cluster)
         source, root, failures = request.source, Path(output).expanduser(), Failures()
-        asked = wanted_rungs(source, request.layout, target_bits, target_size, fit, context)
+        asked = wanted_rungs(source, request.layout, target_bits, target_size, fit, context, max_read)
         repos, restricted = repos_of(asked, upload_to), is_restricted(source)
         for repo in repos.values():
             check_destination(

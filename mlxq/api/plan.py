@@ -9,14 +9,19 @@ from mlxq.arguments import Files, PathLike, RecipeLike
 from mlxq.disk import write_file
 from mlxq.progress import each_notice_once, notice
 from mlxq.recipe import Plan, dump_recipe, folded_recipe, make_plan, read_recipe, recipe_header
+from mlxq.searching.machine import Fit
 from mlxq.searching.searcher import Searcher
-from mlxq.searching.target import Fit, read_target
+from mlxq.searching.target import read_target
 from mlxq.source.survey import dropped_notes, stock_notes
 from mlxq.walk.estimate import Estimate, estimate
 
 _GUESSED = (
-    "The size is the one that a search will meet. Each module's bits are a guess from shapes, "
+    "This meets the target. Each module's bits are a guess from shapes, "
     "until a search has measured the model."
+)
+_EVEN = (
+    "The reads take every expert to be as likely as any other, which overstates them. "
+    "Calibration and a search measure the routing."
 )
 
 
@@ -48,6 +53,8 @@ def plan(
     group_size: int | None = None,
     fit: int | str | None = None,
     context: int | None = None,
+    max_read: int | str | None = None,
+    gpu_memory: int | str | None = None,
     target_bits: float | None = None,
     target_size: int | str | None = None,
     method: str | None = None,
@@ -71,15 +78,16 @@ def plan(
     """
     request = open_request(locals(), download=False)
     source, layout, rules, phases = request.source, request.layout, request.recipe, []
-    if target := read_target(source, layout, target_bits, target_size, fit, context):
+    if target := read_target(source, layout, target_bits, target_size, fit, context, max_read, gpu_memory):
         searcher = Searcher(request, reads_weights=False)
         guessed = not (searcher.unsearched(target) or searcher.is_measured())
         chosen = searcher.draft(target) if guessed else searcher.plan(target)
         # As a recipe, each row shows the rule that `save` would write for it.
         chosen = make_plan(rules := read_recipe(searcher.recipe(chosen, target)), layout)
-        result = Forecast(
-            layout, chosen.rows, (*chosen.notes, *[_GUESSED] * guessed), target.fit(chosen), guessed
-        )
+        runs = target.fit(chosen, {}) if guessed else searcher.fit(chosen, target)
+        is_even = runs and runs.read_per_token and (guessed or searcher.unsearched(target))
+        notes = (*chosen.notes, *[_EVEN] * bool(is_even), *[_GUESSED] * guessed)
+        result = Forecast(layout, chosen.rows, notes, runs, guessed)
         phases = searcher.costs(chosen) * guessed
     else:
         result = Forecast(**vars(make_plan(rules, layout)))

@@ -28,6 +28,8 @@ def quantize(
     group_size: int | None = None,
     fit: int | str | None = None,
     context: int | None = None,
+    max_read: int | str | None = None,
+    gpu_memory: int | str | None = None,
     target_bits: float | None = None,
     target_size: int | str | None = None,
     method: str | None = None,
@@ -47,9 +49,10 @@ def quantize(
 
     `recipe` is a path, a bundled name or a dict; `bits` stands for the bundled recipe of that width. With a
     target the recipe is searched for, and `recipe` pins what it names. A target is `target_bits`,
-    `target_size`, or `fit`: a Mac's memory or `"here"`, with room for `context` tokens. `model` and `method`
-    default to the recipe's; the method is otherwise `calibrated`. `calibration` names text, or `"self"`.
-    Towers and MTP heads are kept unless `text_only`. A run that was stopped goes on where it was.
+    `target_size`, or `fit`: a Mac's memory or `"here"`, with room for `context` tokens. With `max_read`,
+    experts may stay on disk there, and a token reads at most that much. `model` and `method` default to the
+    recipe's; the method is otherwise `calibrated`. `calibration` names text, or `"self"`. Towers and MTP
+    heads are kept unless `text_only`. A run that was stopped goes on where it was.
 
         mlxq.quantize("HuggingFaceTB/SmolLM2-135M-Instruct", "4bit", "smol-4bit")
     """
@@ -61,7 +64,9 @@ def quantize(
         if upload_repo:
             check_destination(upload_repo, source.location.repo, restricted=is_restricted(source))
         output = check_output(output, source, force)
-        target = read_target(source, request.layout, target_bits, target_size, fit, context)
+        target = read_target(
+            source, request.layout, target_bits, target_size, fit, context, max_read, gpu_memory
+        )
         with workspace(output) as space:
             if target:
                 searcher = Searcher(request, progress)

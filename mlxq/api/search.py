@@ -17,8 +17,9 @@ from mlxq.recipe import (
     saliency_report,
 )
 from mlxq.searching.choices import Harms, harm_of
+from mlxq.searching.machine import Fit
 from mlxq.searching.searcher import Searcher
-from mlxq.searching.target import Fit, Target, read_target
+from mlxq.searching.target import Target, read_target
 
 _SALIENCY_BITS = 4
 
@@ -45,6 +46,8 @@ def search(
     *,
     fit: int | str | None = None,
     context: int | None = None,
+    max_read: int | str | None = None,
+    gpu_memory: int | str | None = None,
     target_bits: float | None = None,
     target_size: int | str | None = None,
     recipe: RecipeLike | None = None,
@@ -62,8 +65,8 @@ def search(
     """Find the recipe with the least predicted KL within a target, and write it to `output`.
 
     The target is `target_bits`, `target_size`, or `fit`: a Mac's memory or `"here"`, with room for `context`
-    tokens. `recipe` pins what it names. `method` is the rounding that `quantize` will use. Sensitivities are
-    cached, so another target for the same model and text takes seconds.
+    tokens. With `max_read`, experts may stay on disk. `recipe` pins what it names. `method` is the rounding
+    that `quantize` will use. Sensitivities are cached, so another target for the same model takes seconds.
 
         mlxq.search("HuggingFaceTB/SmolLM2-135M-Instruct", "smol.json", target_bits=4.5)
     """
@@ -73,22 +76,26 @@ def search(
         request = open_request(locals(), cluster)
         source, layout = request.source, request.layout
         target = cast(
-            Target, read_target(source, layout, target_bits, target_size, fit, context, required=True)
+            Target,
+            read_target(
+                source, layout, target_bits, target_size, fit, context, max_read, gpu_memory, required=True
+            ),
         )
         output, report = (None if path is None else Path(path).expanduser() for path in (output, report))
         for path in filter(None, (output, report)):
             check_writable(path)
         searcher = Searcher(request, progress, split_gate_up)
+        searcher.draft(target)  # refuses a target out of reach before the slow work
         plan = searcher.plan(target)
-        found = Search(plan, searcher.recipe(plan, target), None, [], {}, target.fit(plan))
+        found = Search(plan, searcher.recipe(plan, target), None, [], {}, searcher.fit(plan, target))
         if not searcher.unsearched(target):
-            kl, neighbours = searcher.predicted_kl(plan), searcher.neighbours(target)
+            kl, neighbours = searcher.predicted_kl(plan), searcher.neighbours(plan, target)
             found = replace(found, predicted_kl=kl, neighbours=neighbours, harms=searcher.harms)
         if output is not None:
             write_file(output, dump_recipe(found.recipe))
         if report is not None:
             saliency = {path: harm_of(harms, Grid(_SALIENCY_BITS)) for path, harms in searcher.harms.items()}
-            bits = target_bits or 8 * target.limit(plan) / layout.size
+            bits = target_bits or 8 * max(target.limit(plan), plan.nbytes) / layout.size
             write_file(
                 report,
                 json.dumps(saliency_report(plan, saliency, bits, source.location.name), indent=1) + "\n",

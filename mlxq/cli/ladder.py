@@ -34,6 +34,7 @@ def _show(rungs: Sequence["Rung"]) -> None:
 )
 @options.size_option("--fit", metavar="MEMORY,...", multiple=True, help="Macs to fit, such as 16GB,32GB.")
 @options.context
+@options.max_read
 @options.size_option(
     "--target-size", metavar="SIZE,...", multiple=True, help="Sizes of weights, such as 8GB,12GB."
 )

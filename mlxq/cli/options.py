@@ -45,6 +45,16 @@ fit = size_option(
 context = size_option(
     "--context", type=int, metavar="N", help="With --fit, the tokens to leave room for. The default is 8192."
 )
+max_read = size_option(
+    "--max-read",
+    metavar="SIZE",
+    help="With --fit, let experts stay on disk, and read at most this much for a token, such as 500MB.",
+)
+gpu_memory = size_option(
+    "--gpu-memory",
+    metavar="SIZE",
+    help="With --fit, what the GPU may hold, if iogpu.wired_limit_mb is raised.",
+)
 recipe = size_option(
     "--recipe", "-r", metavar="FILE|NAME", help="A recipe file, or a name from `mlxq recipes`."
 )
@@ -76,7 +86,7 @@ def _together(*options: Callable[[Callback], Callback]) -> Callable[[Callback], 
     return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
-targets = _together(fit, context, target_bits, target_size, text_only)
+targets = _together(fit, context, max_read, gpu_memory, target_bits, target_size, text_only)
 sizes = _together(recipe, bits, group_size, targets)
 measuring = _together(method, calibration, calibration_tokens, max_memory)
 rounding = _together(measuring, distil_tokens, train_routers)

@@ -156,7 +156,8 @@ def opening_tokens(tokenizer: Any) -> list[int]:
     return []
 
 
-def text_tokens(tokenizer: Any, text: str) -> list[int]:
-    """A text that the model is to continue, opened once."""
-    opening, tokens = opening_tokens(tokenizer), tokenizer.encode(text, add_special_tokens=False)
+def text_tokens(tokenizer: Any, text: str, opening: list[int] | None = None) -> list[int]:
+    """A text that the model is to continue, with its `opening_tokens` once."""
+    opening = opening_tokens(tokenizer) if opening is None else opening
+    tokens = tokenizer.encode(text, add_special_tokens=False)
     return tokens if tokens[: len(opening)] == opening else opening + tokens

@@ -3,8 +3,8 @@
 import hashlib
 import json
 import random
+import re
 from collections.abc import Sequence
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +28,7 @@ EVALUATION_FILE = TEXT / "evaluation.jsonl"
 _PIECE = 4000
 """Characters. A long document is cut into pieces, so that every part of it can be drawn."""
 
-_SOME_DAY = datetime(2025, 1, 1)
-"""Today's date in a template would change the output's bytes from day to day."""
+_TODAY = re.compile(r"strftime_now\([^()]*\)")
 
 
 def _transcript(document: Document) -> list[dict[str, str]]:
@@ -51,9 +50,10 @@ def _plain(turns: list[dict[str, str]]) -> str:
 
 
 def _through_template(messages: Any, tools: Any, tokenizer: Any) -> str:
-    writes_date = "strftime_now" in str(tokenizer.chat_template)
-    dated = {"strftime_now": _SOME_DAY.strftime} if writes_date else {}
-    return chat_text(tokenizer, messages, tools, dated, reply=False)
+    # A template that writes today's date would change the output's bytes from day to day.
+    is_dated = isinstance(template := tokenizer.chat_template, str) and _TODAY.search(template)
+    fixed = {"chat_template": _TODAY.sub('"January 01, 2025"', template)} if is_dated else {}
+    return chat_text(tokenizer, messages, tools, fixed, reply=False)
 
 
 def render(document: Document, tokenizer: Any) -> str:

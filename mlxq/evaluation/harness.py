@@ -5,9 +5,10 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from lm_eval.api.instance import Instance
-from lm_eval.models.utils import has_bos_prefix, normalize_gen_kwargs
+from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from mlxq.corpus.chat import chat_text, opening_tokens, text_tokens
 from mlxq.errors import MlxqError
 from mlxq.evaluation.completion import Prompt
 from mlxq.progress import notice
@@ -29,6 +30,7 @@ class Harness(TokenScoringLM):
     def __init__(self, tokenizer: Any, length: int, score: Score, complete: Complete) -> None:
         super().__init__()
         self._tokenizer, self._length, self._score, self._complete = tokenizer, length, score, complete
+        self._opening = opening_tokens(tokenizer)
 
     @property
     def eot_token_id(self) -> int:
@@ -43,18 +45,14 @@ class Harness(TokenScoringLM):
         return "mlxq"  # a part of the key of a cache that is not used
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        if add_special_tokens is None:
-            add_special_tokens = not has_bos_prefix(string, self._tokenizer.bos_token)
-        return self._tokenizer.encode(string, add_special_tokens=add_special_tokens)
+        if add_special_tokens is False:
+            return self._tokenizer.encode(string, add_special_tokens=False)
+        return text_tokens(self._tokenizer, string, self._opening)
 
     def apply_chat_template(self, chat_history: list[Any], add_generation_prompt: bool = True) -> str:
-        return self._tokenizer.apply_chat_template(
-            chat_history,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=not add_generation_prompt,
-            enable_thinking=False,  # a task expects the answer next
-        )
+        # A task expects the answer next, so the model is not to reason first.
+        variables = {"enable_thinking": False, "continue_final_message": not add_generation_prompt}
+        return chat_text(self._tokenizer, chat_history, None, variables, reply=add_generation_prompt)
 
     def _fitted(self, context: list[int], following: int) -> list[int]:
         """The end of `context` that leaves room for `following` tokens."""
@@ -73,7 +71,7 @@ class Harness(TokenScoringLM):
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:
         def pairs(text: str) -> list[Pair]:
-            ids = self.tok_encode(text, add_special_tokens=False)
+            ids = self.tok_encode(text)
             windows = get_rolling_token_windows(ids, self.prefix_token_id, self._length, context_len=1)
             return list(map(make_disjoint_window, windows))
 

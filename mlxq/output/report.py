@@ -55,6 +55,14 @@ class QualityReport(TypedDict):
     """That of `mx.quantize` on the same grids, unless the folder itself is plainly rounded."""
 
 
+class MacReport(TypedDict):
+    """How the model runs with its experts on disk, on a Mac with `mac` GB."""
+
+    mac: int
+    resident_experts: float
+    read_per_token: int
+
+
 class MemoryReport(TypedDict):
     """What the model takes when it runs, in bytes."""
 
@@ -62,6 +70,8 @@ class MemoryReport(TypedDict):
     total: int
     mac: int | None
     """The GB of the smallest Mac whose GPU holds that."""
+    on_disk: NotRequired[list[MacReport]]
+    """For each smaller Mac that can run it."""
 
 
 class DistillationReport(TypedDict):

@@ -64,21 +64,28 @@ def _bits(value: float | str) -> float:
 
 
 def wanted_rungs(
-    source: Source, layout: Layout, bits: Several, sizes: Several, fits: Several, context: int | None
+    source: Source,
+    layout: Layout,
+    bits: Several,
+    sizes: Several,
+    fits: Several,
+    context: int | None,
+    max_read: int | str | None,
 ) -> list[WantedRung]:
     """One for each distinct target, smallest first."""
+    running: dict[str, Any] = {"context": context, "max_read": max_read}
     wanted: list[tuple[str, str, dict[str, Any]]] = [
         *((f"{b:g}bit", f"{b:g} bits", {"bits": b}) for b in map(_bits, _each(bits))),
         *((f"{size}", f"{size} of weights", {"size": size}) for size in _each(sizes)),
-        *((f"fit-{fit}", f"fits {fit}", {"fit": fit, "context": context}) for fit in _each(fits)),
+        *((f"fit-{fit}", f"fits {fit}", {"fit": fit} | running) for fit in _each(fits)),
     ]
     if not wanted:
         raise MlxqError(
             f"Give the sizes: {argument('target_bits', '3.5,4.5,6')}, {argument('fit', '16GB,32GB')} "
             f"or {argument('target_size', '8GB,12GB')}, say."
         )
-    if context is not None and not _each(fits):
-        read_target(source, layout, context=context)  # refuses it, in the words that `quantize` has
+    if not _each(fits):
+        read_target(source, layout, **running)  # refuses them, in the words that `quantize` has
     asked = {}
     for suffix, label, given in wanted:
         name = f"{source.location.name.rpartition('/')[2]}-{suffix.replace(' ', '')}"

@@ -11,7 +11,7 @@ from mlxq.output.shards import ShardWriter
 from mlxq.output.workspace import Workspace
 from mlxq.progress import Progress
 from mlxq.recipe import Plan
-from mlxq.searching.target import running_memory
+from mlxq.searching.machine import running_memory
 from mlxq.source.checkpoint import Source
 from mlxq.source.survey import dropped_notes, stock_notes
 from mlxq.walk.budget import Budget
@@ -45,6 +45,6 @@ class MlxSink:
                 f"The result fails its checks: {finding}. If the machine was at fault, run this again: "
                 f"the work is kept in {space.root}. Otherwise try 16 bits for what is named."
             )
-        if memory := running_memory(self.source, plan):
+        if memory := running_memory(self.source, plan, report.get("routing", {})):
             report["memory"] = memory
         add_quality(report, self.source, space.staged, budget, progress)

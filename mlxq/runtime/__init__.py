@@ -1,1 +1,1 @@
-"""A loaded model at work: decoding, conversations, shards and the server."""
+"""A model in memory, ready to run: its weights, its experts on disk, a draft model, and ranks."""

@@ -8,16 +8,17 @@ from mlxq.errors import MlxqError
 from mlxq.wording import argument
 
 DEFAULT_MODEL = "mlx_model"
+API_KEY_VARIABLE = "MLXQ_API_KEY"
 
 
 class Settings(TypedDict, total=False):
     max_tokens: int
     """The longest reply; -1 for no limit."""
-    temp: float
-    """0 always takes the likeliest token."""
-    top_p: float
-    top_k: int
-    min_p: float
+    temp: float | None
+    """0 always takes the likeliest token. For this and the next four, None takes the model's own setting."""
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
     repetition_penalty: float | None
     seed: int | None
     kv_bits: int | None
@@ -32,14 +33,20 @@ class Settings(TypedDict, total=False):
     draft_model: str | os.PathLike[str] | None
     """A small model of the same family, for speculative decoding."""
     num_draft_tokens: int
+    max_memory: int | str | None
+    """All that the process may hold. Experts that do not fit stay on disk."""
+
+
+TEXT_ON_ONE_RANK = ("adapter_path", "draft_model", "max_memory")
+"""The settings that work neither with images nor under `mlx.launch`."""
 
 
 DEFAULTS = Settings(
     max_tokens=256,
-    temp=0.0,
-    top_p=1.0,
-    top_k=0,
-    min_p=0.0,
+    temp=None,
+    top_p=None,
+    top_k=None,
+    min_p=None,
     repetition_penalty=None,
     seed=None,
     kv_bits=None,
@@ -50,6 +57,7 @@ DEFAULTS = Settings(
     adapter_path=None,
     draft_model=None,
     num_draft_tokens=3,
+    max_memory=None,
 )
 
 
@@ -61,10 +69,10 @@ def completed(given: Settings) -> Settings:
     penalty, seed, window = s["repetition_penalty"], s["seed"], s["max_kv_size"]
     for name, valid, expected in (
         ("max_tokens", s["max_tokens"] > 0 or s["max_tokens"] == -1, "1 or more, or -1 for no limit"),
-        ("temp", 0 <= s["temp"] < math.inf, "0 or more"),
-        ("top_p", 0 <= s["top_p"] <= 1, "0 to 1"),
-        ("top_k", s["top_k"] >= 0, "0 or more"),
-        ("min_p", 0 <= s["min_p"] <= 1, "0 to 1"),
+        ("temp", 0 <= (s["temp"] or 0) < math.inf, "0 or more"),
+        ("top_p", 0 <= (s["top_p"] or 0) <= 1, "0 to 1"),
+        ("top_k", (s["top_k"] or 0) >= 0, "0 or more"),
+        ("min_p", 0 <= (s["min_p"] or 0) <= 1, "0 to 1"),
         ("repetition_penalty", penalty is None or 0 < penalty < math.inf, "more than 0"),
         ("seed", seed is None or 0 <= seed < 2**64, "0 to 2**64 - 1"),
         ("kv_bits", s["kv_bits"] in (None, 2, 3, 4, 5, 6, 8), "2, 3, 4, 5, 6 or 8"),

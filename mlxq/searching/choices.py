@@ -1,7 +1,9 @@
 """The grids that a search may give each module, and the best choice among them. Reads no weights."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
 
 from mlxq.grid import Grid
 from mlxq.layout import Layout, ModuleInfo
@@ -10,6 +12,14 @@ from mlxq.searching.trials import candidates
 
 Harms = dict[str, dict[Grid | None, float]]
 """By module path and grid, the predicted KL in nats a token. None is the module as it is."""
+
+_EXPERT_PRICES = (1.0, 0.8, 0.6, 0.45, 0.3)
+"""What a byte of an expert on disk costs in reads, beside a byte that takes memory away from the slots.
+
+It is 1 if all experts are as likely, and less the more a router prefers some.
+"""
+
+_LOG_PRICES, _BISECTIONS = (-20.0, 4.0), 16
 
 
 def harm_of(harms: Mapping[Grid | None, float], grid: Grid | None) -> float:
@@ -94,18 +104,41 @@ class Choices:
                 unmeasured += [module.path for module in unit]
         return unmeasured
 
-    def best(self, harms: Harms, nbytes: int) -> Plan:
-        """The plan of at most `nbytes` with the least sum of harms."""
-        priced = [
+    def _priced(self, harms: Harms) -> list[list[tuple[int, float]]]:
+        """The bytes and the harm of each unit's options."""
+        return [
             [
                 (sum(m.nbytes(g) for m in unit), sum(harms.get(m.path, {}).get(g, 0.0) for m in unit))
                 for g in grids
             ]
             for unit, grids in zip(self.units, self.options, strict=True)
         ]
+
+    def best(self, harms: Harms, nbytes: int) -> Plan:
+        """The plan of at most `nbytes` with the least sum of harms."""
         rest = sum(row.nbytes for row in self.fixed.values()) + sum(t.nbytes for t in self.layout.others)
-        picks = allocate(priced, nbytes - rest)
+        picks = allocate(self._priced(harms), nbytes - rest)
         return self._plan(grids[pick] for grids, pick in zip(self.options, picks, strict=True))
+
+    def largest_allowed(self, harms: Harms, is_allowed: Callable[[Plan], bool]) -> Iterator[Plan]:
+        """For each of several prices of an expert's byte, the least harmful plan that `is_allowed`.
+
+        Each unit takes the option with the least harm + price × bytes, and the price is found by bisection.
+        `smallest` must be allowed.
+        """
+        priced = [np.array(options).T for options in self._priced(harms)]
+        is_expert = [unit[0].role == "experts" for unit in self.units]
+        for share in _EXPERT_PRICES:
+            best, (low, high) = self.smallest, _LOG_PRICES
+            for _ in range(_BISECTIONS):
+                price = 10 ** (middle := (low + high) / 2)
+                picks = (
+                    np.argmin(harm + price * (share if cheaper else 1) * nbytes)
+                    for (nbytes, harm), cheaper in zip(priced, is_expert, strict=True)
+                )
+                plan = self._plan(grids[pick] for grids, pick in zip(self.options, picks, strict=True))
+                best, low, high = (plan, low, middle) if is_allowed(plan) else (best, middle, high)
+            yield best
 
     def guessed_harms(self) -> Harms:
         """Relative KL from shapes alone: each bit quarters it, and an expert sees few tokens."""

@@ -1,5 +1,6 @@
 """Plans for any number of targets, from one measurement."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -12,14 +13,21 @@ from mlxq.progress import Progress, notice, silent
 from mlxq.recipe import Plan, folded_recipe, make_plan, name_paths
 from mlxq.recipe.plan import row_notes
 from mlxq.recipe.rules import DEFAULT_METHOD
+from mlxq.routing import Routing
 from mlxq.searching import cache
 from mlxq.searching.choices import Choices, Harms, harm_of
-from mlxq.searching.target import Target
+from mlxq.searching.machine import Fit
+from mlxq.searching.target import MachineTarget, Target
 from mlxq.searching.trials import candidates
 from mlxq.walk.costs import CostModel, Phase
 from mlxq.walk.estimate import estimate
 
-_NEIGHBOURS = (0.8, 0.9, 1.0, 1.1, 1.2)
+_NEIGHBOURS = (0.8, 0.9, 1.1, 1.2)
+
+
+def _total_harm(harms: Harms, plan: Plan) -> float:
+    rounded = [row for row in plan.rows if row.module.path in harms and not row.lossless]
+    return sum(harm_of(harms[row.module.path], row.grid) for row in rounded)
 
 
 @dataclass
@@ -96,40 +104,54 @@ class Searcher:
     def unsearched(self, target: Target) -> Plan | None:
         """The plan, if it takes no search: a machine has room for 8 bits. Refuses a target out of reach."""
         choices = Choices(self.request.layout, self._pins, {})
-        fit = target.fit(finest := choices.finest)
-        if not (fit or choices.units):
+        if not (isinstance(target, MachineTarget) or choices.units):
             raise MlxqError(
                 "The recipe pins every module, so nothing is left to search. Remove its `*` rule."
             )
-        target.require(choices.smallest, self._name)
-        return finest if fit and fit.total <= fit.usable else None
+        target.require(choices.smallest, self._name, {})
+        return finest if target.is_met_unsearched(finest := choices.finest, choices.smallest) else None
 
-    def _best(self, harms: Harms, target: Target) -> Plan:
-        target.require(smallest := self._choices.smallest, self._name)
-        return self._choices.best(harms, target.limit(smallest))
+    def _best(self, harms: Harms, target: Target, routing: Mapping[str, Routing]) -> Plan:
+        choices, smallest = self._choices, self._choices.smallest
+        target.require(smallest, self._name, routing)
+        limit, reads = target.limit(smallest), target.allowed_reads(smallest, routing)
+        plans = [choices.best(harms, limit)] if smallest.nbytes <= limit else []
+
+        def is_allowed(plan: Plan) -> bool:
+            return bool((fit := target.fit(plan, routing)) and fit.runs and fit.read_per_token <= reads)
+
+        if reads and self.request.layout.has_experts:
+            plans += choices.largest_allowed(harms, is_allowed)
+        return min(plans, key=partial(_total_harm, harms))
 
     def draft(self, target: Target) -> Plan:
         """A plan that meets the target, from shapes alone."""
-        return self.unsearched(target) or self._best(self._choices.guessed_harms(), target)
+        plan = self.unsearched(target) or self._best(self._choices.guessed_harms(), target, {})
+        target.fit(plan, {})  # refuses a size that the machine cannot run
+        return plan
+
+    def fit(self, plan: Plan, target: Target) -> Fit | None:
+        """How a result of `plan` runs on the target's machine."""
+        return target.fit(plan, {} if self.unsearched(target) else self._measurement["routing"])
 
     def predicted_kl(self, plan: Plan) -> float:
-        rounded = [row for row in plan.rows if row.module.path in self.harms and not row.lossless]
-        return sum(harm_of(self.harms[row.module.path], row.grid) for row in rounded)
+        return _total_harm(self.harms, plan)
 
     def plan(self, target: Target) -> Plan:
         """The plan with the least predicted KL that meets the target."""
         if plan := self.unsearched(target):
             return plan
-        plan = self._best(self.harms, target)
-        if (used := plan.nbytes / target.limit(plan)) < 0.99:
+        plan = self._best(self.harms, target, self._measurement["routing"])
+        if plan.nbytes < 0.99 * (limit := target.limit(plan)):
+            used = plan.nbytes / limit
             notice(f"The recipe uses {used:.1%} of the target: no grid that fits in the rest would help.")
         return plan
 
-    def neighbours(self, target: Target) -> list[tuple[int, float]]:
-        smallest = self._choices.smallest
-        sizes = [int(target.limit(smallest) * share) for share in _NEIGHBOURS]
-        plans = [self._choices.best(self.harms, nbytes) for nbytes in sizes if nbytes >= smallest.nbytes]
-        return sorted({plan.nbytes: self.predicted_kl(plan) for plan in plans}.items())
+    def neighbours(self, plan: Plan, target: Target) -> list[tuple[int, float]]:
+        """The bytes and predicted KL of `plan`, and of the best plans around its size."""
+        sizes = [int(max(target.limit(plan), plan.nbytes) * share) for share in _NEIGHBOURS]
+        plans = [self._choices.best(self.harms, n) for n in sizes if n >= self._choices.smallest.nbytes]
+        return sorted({one.nbytes: self.predicted_kl(one) for one in [*plans, plan]}.items())
 
     def recipe(self, plan: Plan, target: Target) -> dict[str, Any]:
         """`plan` as a short recipe, with the base's settings of its method."""
@@ -147,7 +169,7 @@ class Searcher:
     def choose(self, target: Target) -> Plan:
         """`plan`, with the notes and notices of a model that is about to be made."""
         plan = self.plan(target)
-        if fit := target.fit(plan):
+        if fit := self.fit(plan, target):
             notice(str(fit))
         size = f"{plan.bits_per_weight:.3f} bits a weight"
         if self.unsearched(target):

@@ -14,7 +14,8 @@ from typing import Any
 
 from mlxq.device import after_reads
 from mlxq.disk import scratch_folder
-from mlxq.source.facts import Config
+from mlxq.source.chat_format import format_stops
+from mlxq.source.facts import Config, text_config
 from mlxq.upstream.lm import decode_floats, encode_floats, model_classes, wrapped_tokenizer
 from mlxq.wording import summary
 
@@ -31,13 +32,16 @@ from mlxq.upstream import vlm
 from mlxq.wording import argument, command
 
 
+def generation_config(folder: Path) -> Config:
+    return read_json(file) if (file := folder / "generation_config.json").exists() else {}
+
+
 def read_config(folder: Path) -> Config:
-    """config.json, with the stop tokens of generation_config.json as mlx-lm means to read them."""
+    """config.json, with the stop tokens that transformers would use in the place where mlx-lm looks."""
     config = decode_floats(read_json(folder / "config.json"))
-    generation = folder / "generation_config.json"
-    if generation.exists() and (stops := read_json(generation).get("eos_token_id")):
-        config["eos_token_id"] = stops
-    return config
+    sections = generation_config(folder), config, text_config(config)
+    stops = [found for section in sections if (found := section.get("eos_token_id")) not in (None, [])]
+    return config | {"eos_token_id": stops[0]} if stops else config
 
 
 def config_text(config: Config) -> str:
@@ -203,6 +207,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
             f"Cannot load the tokenizer of {folder} ({summary(error, 200)}). Put the model's tokenizer files "
             f"there; one that runs its own code needs {argument('trust_remote_code', True)}."
         ) from error
+    tokenizer.eos_token_ids |= format_stops(tokenizer)
     return tokenizer
 
 

@@ -1,7 +1,7 @@
 """The one way to open a model that is to run: as its makers meant it, with quantized weights left packed."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,6 +18,7 @@ from mlxq.source.checkpoint import Source
 from mlxq.source.facts import Config, context_length
 from mlxq.source.location import Location, locate
 from mlxq.source.readers.contents import stated_format
+from mlxq.source.spans import Spans, folder_spans, source_spans
 from mlxq.source.survey import quantize_modules, read_layout
 
 _MLX_LM_FORMATS = ("mlx", "bitnet")
@@ -45,6 +46,8 @@ class OpenedModel:
     context: int | None
     """The most tokens that it can attend to."""
     trust_remote_code: bool
+    spans: Callable[[Mapping[str, nn.Module]], Spans]
+    """Where the experts of these stacks lie on disk."""
 
     @property
     def name(self) -> str:
@@ -88,7 +91,14 @@ def _as_mlx_lm_has_it(location: Location, trust_remote_code: bool) -> OpenedMode
         if stated_format(location, config) in _MLX_LM_FORMATS:
             location.fetch(sorted({shard for shard, _ in location.entries().values()}))
             (load := partial(load_stock, location.folder, trust_remote_code))()
-            return OpenedModel(location, config, LazyModel(load), context_length(config), trust_remote_code)
+            return OpenedModel(
+                location,
+                config,
+                LazyModel(load),
+                context_length(config),
+                trust_remote_code,
+                lambda stacks: folder_spans(location, load(), stacks),
+            )
     return None
 
 
@@ -101,4 +111,7 @@ def open_model(model: str | os.PathLike[str], revision: str | None, trust_remote
             raise
         notice(f"{opened.name} runs as stock mlx-lm loads it. mlxq could not quantize it: {error}")
         return opened
-    return OpenedModel(source.location, source.config, _lazy(source), source.context, trust_remote_code)
+    spans = partial(source_spans, source)
+    return OpenedModel(
+        source.location, source.config, _lazy(source), source.context, trust_remote_code, spans
+    )

@@ -1,6 +1,5 @@
 """Reads whose only purpose is to fill the system's file cache. No MLX is involved, so any thread may."""
 
-import json
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -8,6 +7,8 @@ from pathlib import Path
 from threading import Thread
 
 import psutil
+
+from mlxq.source.tensors import tensor_offsets
 
 _PIECE_BYTES = 1 << 23
 
@@ -18,13 +19,11 @@ def _touch(places: Mapping[Path, Iterable[str]]) -> None:
     for path, names in places.items():
         # The real read names a file that is missing or damaged.
         with suppress(OSError, ValueError, LookupError), path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length))
-            for start, end in sorted({tuple(header[name]["data_offsets"]) for name in names}):
+            for start, end in sorted(set(map(tensor_offsets(path).__getitem__, names))):
                 if (room := room - (end - start)) < 0:
                     return
                 for at in range(start, end, _PIECE_BYTES):
-                    os.preadv(file.fileno(), [scratch[: end - at]], 8 + length + at)
+                    os.preadv(file.fileno(), [scratch[: end - at]], at)
 
 
 def prefetch(places: Mapping[Path, Iterable[str]]) -> Thread:

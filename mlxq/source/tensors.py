@@ -117,6 +117,15 @@ def read_header(path: Path) -> dict[str, Entry]:
     return entries
 
 
+def tensor_offsets(path: Path) -> dict[str, tuple[int, int]]:
+    """Where each tensor starts and ends in a file that `read_header` has accepted."""
+    with path.open("rb") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(start - 8))
+    header.pop("__metadata__", None)
+    return {name: (start + t["data_offsets"][0], start + t["data_offsets"][1]) for name, t in header.items()}
+
+
 def read_index(folder: Path) -> dict[str, str] | None:
     """The file of each tensor, or None for a checkpoint without an index."""
     if not (folder / INDEX).exists():

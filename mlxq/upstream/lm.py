@@ -26,6 +26,11 @@ def wrapped_tokenizer(folder: Path, stops: Any, trust_remote_code: bool) -> Any:
     return utils._load_tokenizer(folder, settings, eos_token_ids=stops, defaults=defaults)
 
 
+def inner_tokenizer(wrapper: Any) -> Any:
+    """transformers' own tokenizer."""
+    return wrapper._tokenizer
+
+
 def set_yarn_periods(rope: Any, periods: mx.array) -> None:
     """Give a `YarnRoPE` other periods: the inverses of its frequencies."""
     rope._freqs = periods

@@ -93,7 +93,7 @@ def test_a_tight_machine_is_filled_and_plan_knows_it_first(source, tmp_path, not
     report = mlxq.quantize(source, output=tmp_path / "out", fit=memory, context=16, **QUICK)
     known = mlxq.plan(source, fit=memory, context=16, **QUICK)
     assert not known.guessed and known.nbytes == report["bytes"] == pytest.approx(guess.nbytes, rel=0.02)
-    assert 0.99 * known.fit.usable < known.fit.total <= known.fit.usable
+    assert 0.94 * known.fit.usable < known.fit.total <= known.fit.usable - known.fit.margin
     assert mlxq.quantize(source, output=tmp_path / "out", fit=memory, context=16, **QUICK) == report
 
 
@@ -114,8 +114,9 @@ def test_if_nothing_fits_the_message_gives_the_smallest_size_and_the_longest_con
     [
         ("--fit 24", "needs a unit"),
         ("--fit 8GB --context 0", "--context is 0"),
+        ("--bits 4 --max-read 1GB", "only with --fit"),
         ("--bits 4 --context 100", "only with --fit"),
-        ("--fit 8GB --target-bits 4", "Give one target"),
+        ("--target-size 8GB --target-bits 4", "Give one target"),
         ("--bits 7", "2, 3, 4, 5, 6, 8"),
         ("--bits 4 --recipe 4bit", "not both"),
         ("--bits 4 --target-bits 3", "pins every module"),

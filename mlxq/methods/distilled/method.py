@@ -146,7 +146,7 @@ class Distilled(Calibrated):
     def _cache_bytes(self) -> int:
         """The size of one window's KV cache."""
         source = self.request.source
-        footprint = Footprint(source.load(shapes_only=True), self.plan.layout, source.config)
+        footprint = Footprint(source.load(shapes_only=True), source.config)
         return footprint.at(window_length(source.config))[0]
 
     @property

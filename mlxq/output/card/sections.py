@@ -14,7 +14,7 @@ from mlxq.output.card.markdown import code, python, shell, table, text
 from mlxq.output.card.parts import parts_section, vlm_usage
 from mlxq.output.card.quality import family_section, quality_section, quick_quality_section
 from mlxq.output.card.runtimes import runtime_rows
-from mlxq.output.report import RECIPE, REPORT, DistillationReport, Report
+from mlxq.output.report import RECIPE, REPORT, DistillationReport, MemoryReport, Report
 from mlxq.recipe.fold import fold_paths, join_siblings, name_paths
 from mlxq.source.architecture import needs_vlm
 
@@ -49,6 +49,23 @@ def _distillation(record: DistillationReport) -> str:
     )
 
 
+def _macs(memory: MemoryReport) -> Iterator[str]:
+    if memory["mac"]:
+        yield (
+            f"It fits a Mac with **{memory['mac']} GB** or more: with {memory['context']:,} tokens of "
+            f"context it takes about {_size(memory['total'])}. That is computed from its shapes."
+        )
+    if on_disk := memory.get("on_disk"):
+        yield "On a smaller Mac, mlxq runs it with its experts on disk. These figures are predictions."
+        rows = [[f"Under {on_disk[0]['mac']} GB", "No", "", ""]]
+        rows += [
+            [f"{m['mac']} GB", "With mlxq", f"{m['resident_experts']:.0%}", _size(m["read_per_token"])]
+            for m in on_disk
+        ]
+        rows += [[f"{memory['mac']} GB or more", "Whole", "All", "None"]] if memory["mac"] else []
+        yield table(["Mac", "Runs it?", "Experts in memory", "Reads for a token"], rows)
+
+
 def _overview(report: Report, recipe: Json) -> Iterator[str]:
     source, calibration = report["source"], report["calibration"]
     form = format_name(report)
@@ -70,11 +87,8 @@ def _overview(report: Report, recipe: Json) -> Iterator[str]:
     yield f"This is {origin}, quantized with mlxq into an ordinary {form} checkpoint."
     row = [_size(report["bytes"]), f"{report['bits_per_weight']:.3f}", f"{report['parameters']:,}", method]
     yield table(["Size", "Bits a weight", "Weights", "Method"], [row])
-    if (memory := report.get("memory")) and memory["mac"]:
-        yield (
-            f"It fits a Mac with **{memory['mac']} GB** or more: with {memory['context']:,} tokens of "
-            f"context it takes about {_size(memory['total'])}. That is computed from its shapes."
-        )
+    if memory := report.get("memory"):
+        yield from _macs(memory)
     if len(licences := source.get("licenses", [])) > 1:
         yield f"Its base is under {code(licences[0])} and its adapter under {code(licences[1])}. Both apply."
     if distillation := report.get("distillation"):

@@ -5,10 +5,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from http.server import ThreadingHTTPServer
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,6 +13,7 @@ import openai
 import pytest
 from mixed_models import make_mixed
 from mlx_lm.generate import BatchGenerator
+from serving import client_of, serving
 
 import mlxq
 
@@ -29,27 +26,6 @@ KV_CACHE = {"kv_bits": 2, "kv_group_size": 32, "quantized_kv_start": 0}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return make_mixed(tmp_path_factory.mktemp("models") / "tiny", "qwen3_moe", dtype=mx.float32)
-
-
-@contextmanager
-def serving(model, **settings):
-    """The URL of `mlxq.serve`, run in a thread."""
-    url, done = Future(), threading.Event()
-
-    def interrupt_when_done(server):
-        if done.is_set():
-            raise KeyboardInterrupt
-
-    with (
-        patch.object(ThreadingHTTPServer, "service_actions", interrupt_when_done),
-        ThreadPoolExecutor(1) as pool,
-    ):
-        server = pool.submit(mlxq.serve, model, port=0, on_ready=url.set_result, **settings)
-        server.add_done_callback(lambda _: url.done() or url.set_exception(server.exception()))
-        try:
-            yield url.result()
-        finally:
-            done.set()
 
 
 def test_whole_and_streamed_answers(folder):
@@ -128,3 +104,14 @@ def test_a_draft_model_changes_no_reply_of_a_conversation(folder, tmp_path):
             expected = mlxq.generate(folder, prompt, ignore_chat_template=True, max_tokens=6).text
             assert ask(url, (TEXT, {"prompt": prompt, "draft_model": str(draft)})) == (200, expected)
             prompt += expected + "?"
+
+
+def test_a_cache_that_cannot_be_cut_back_is_saved_where_prompts_part(tmp_path):
+    model, system = make_mixed(tmp_path, "qwen3_next", dtype=mx.float32), "Be brief. " * 5
+    with serving(model, max_tokens=4) as url:
+        for question, cached in (("one", 0), ("two", 53)):
+            messages = [{"role": "system", "content": system}, {"role": "user", "content": question}]
+            reply = client_of(url).chat.completions.create(model="any", messages=messages)
+            assert reply.usage.prompt_tokens_details.cached_tokens == cached
+            expected = mlxq.generate(model, question, system_prompt=system, max_tokens=4)
+            assert reply.choices[0].message.content == expected.text

@@ -12,9 +12,13 @@ from mlxq.device.inference import prepare
 from mlxq.device.kernels import generating
 from mlxq.errors import MlxqError
 from mlxq.progress import Progress
-from mlxq.runtime.decoding import OnText, Reply, check_text
+from mlxq.replies.calls import Tools
+from mlxq.replies.decoding import OnText, Reply, Transcript, seeded
+from mlxq.replies.parsers import Parser, chat_parser
+from mlxq.replies.prompts import check_text
+from mlxq.replies.sampling import default_sampling
 from mlxq.runtime.settings import Settings
-from mlxq.source.architecture import read_config
+from mlxq.source.architecture import generation_config, load_tokenizer, read_config
 from mlxq.source.location import Location, locate
 from mlxq.source.readers.contents import stated_format
 from mlxq.upstream import vlm
@@ -24,8 +28,12 @@ from mlxq.wording import argument, command, summary
 Images = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _SHARED_SETTINGS = (
-    *("max_tokens", "top_p", "top_k", "min_p", "repetition_penalty", "prefill_step_size"),
-    *("max_kv_size", "kv_bits", "kv_group_size", "quantized_kv_start"),
+    "max_tokens",
+    "prefill_step_size",
+    "max_kv_size",
+    "kv_bits",
+    "kv_group_size",
+    "quantized_kv_start",
 )
 """Those that mlx-vlm takes under mlx-lm's names."""
 
@@ -90,6 +98,9 @@ class ImageConversation:
         ]
         location = locate(model, revision)
         self._model, self._processor = _load(location, trust_remote_code, progress)
+        self._tokenizer = load_tokenizer(location.folder, trust_remote_code)
+        self._sampling = default_sampling(generation_config(location.folder), settings)
+        self._random = seeded(settings)
         self._name, self._settings, self._template_options = location.name, settings, template_options
         self._opening = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
         self.reset()
@@ -102,7 +113,7 @@ class ImageConversation:
         self.messages = list(self._opening)
         self._cache: Any = None
 
-    def say(self, text: str, *, on_text: OnText | None = None) -> Reply:
+    def say(self, text: str, *, on_text: OnText | None = None, on_reasoning: OnText | None = None) -> Reply:
         """Add a message and the model's reply. After Ctrl-C the history keeps what was said until then."""
         check_text(text)
         asked = [*self.messages, {"role": "user", "content": text}]
@@ -112,18 +123,17 @@ class ImageConversation:
             )
         except Exception as error:  # a template may raise anything
             raise MlxqError(f"The chat template of {self._name} failed: {summary(error)}.") from error
-        pieces: list[str] = []
+        transcript = Transcript(on_text, on_reasoning)
         try:
-            return self.complete(prompt, on_text, pieces)
+            return self.complete(prompt, transcript, chat_parser(self._tokenizer, prompt, Tools()))
         finally:
-            if pieces:
-                self.messages = [*asked, {"role": "assistant", "content": "".join(pieces)}]
+            if transcript.text:
+                self.messages = [*asked, transcript.message()]
 
-    def complete(self, prompt: str, on_text: OnText | None, pieces: list[str] | None = None) -> Reply:
-        """Continue `prompt`, which holds the model's own mark for each image. `pieces` collects the text."""
+    def complete(self, prompt: str, transcript: Transcript, parser: Parser) -> Reply:
+        """Continue `prompt`, which holds the model's own mark for each image."""
         from mlx_vlm import PromptCacheState, stream_generate
 
-        pieces = [] if pieces is None else pieces
         # An interruption can leave the layers at different lengths, so only a finished turn is trusted.
         cache, self._cache = self._cache or PromptCacheState(), None
         settings = {name: value for name, value in self._settings.items() if name in _SHARED_SETTINGS}
@@ -132,16 +142,16 @@ class ImageConversation:
             self._processor,
             prompt,
             self._images,
-            temperature=self._settings["temp"],
+            sampler=self._sampling.sampler(self._random, ()),
+            logits_processors=self._sampling.processors((), None),
             prompt_cache_state=cache,
             **settings,
         )
         with generating(), closing(steps):
             try:
                 for step in steps:
-                    pieces.append(step.text)
-                    if on_text and step.text:
-                        on_text(step.text)
+                    transcript.add(parser.feed(step.text))
+                transcript.add(parser.finish(step.finish_reason == "stop"))
             except ValueError as error:
                 raise MlxqError(
                     f"mlx-vlm cannot read these images with this prompt: {summary(error)}. "
@@ -149,11 +159,12 @@ class ImageConversation:
                 ) from error
         self._cache = cache
         return Reply(
-            "".join(pieces),
+            transcript.text,
             tuple(step.token_ids),
             step.finish_reason,
             step.generation_tps,
             step.prompt_tokens - step.cached_tokens,
             step.prompt_tps,
             mx.get_peak_memory(),
+            reasoning=transcript.reasoning,
         )

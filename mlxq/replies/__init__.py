@@ -1,0 +1,1 @@
+"""The one path from a conversation to a reply, for `generate`, `chat` and `serve`."""

@@ -1,0 +1,18 @@
+"""The chat formats that a tokenizer's own settings leave unsaid."""
+
+from typing import Any
+
+HARMONY_ENDS = ("<|return|>", "<|call|>")
+"""A reply in gpt-oss's format ends at either. Early copies of its settings list only the first."""
+
+_HARMONY_MARKS = {"<|start|>", "<|channel|>", "<|message|>", "<|end|>"}
+
+
+def is_harmony(tokenizer: Any) -> bool:
+    return tokenizer.get_added_vocab().keys() >= _HARMONY_MARKS
+
+
+def format_stops(tokenizer: Any) -> set[int]:
+    """The tokens that end a reply in this tokenizer's chat format, beside those that its settings name."""
+    added = tokenizer.get_added_vocab()
+    return {added[mark] for mark in HARMONY_ENDS if mark in added} if is_harmony(tokenizer) else set()
