@@ -19,7 +19,7 @@ def read(settings: QuantConfig, headers: Headers) -> dict[str, Encoded]:
 
 
 def _shape(headers: Headers, codes: str, scales: str, kinds: tuple[str, ...], group: int) -> tuple[int, ...]:
-    stored, counts = headers.need(codes, ("U8",)), headers.need(scales, kinds)
+    stored, counts = headers.need(codes, ("U8", "I8")), headers.need(scales, kinds)
     if len(counts) < 2 or stored not in ((*counts, group // 2), (*counts[:-1], counts[-1] * group // 2)):
         raise headers.damaged(codes, f"does not hold {group} codes for each of its scales")
     return (*counts[:-1], counts[-1] * group)

@@ -4,6 +4,7 @@ import mlx.core as mx
 
 from mlxq.grid import Grid
 from mlxq.packing import Packed
+from mlxq.source.readers import fp4
 from mlxq.source.readers.encoded import FLOATS, Encoded, Headers, QuantConfig, Tensors, ceil_div, spread
 from mlxq.source.readers.groups import module_setting
 from mlxq.source.readers.settings import Known, check
@@ -17,7 +18,7 @@ _KNOWN: Known = {
     "scale_fmt": ("float", "ue8m0"),
     "weight_scale_method": ("tensor", "row", "block"),
     "weight_scale_semantics": ("inverse",),
-    "expert_dtype": ("fp8",),
+    "expert_dtype": ("fp8", "fp4"),
 }
 
 
@@ -34,6 +35,9 @@ def read(settings: QuantConfig, headers: Headers) -> dict[str, Encoded]:
             names = (f"{name}_scale_inv", f"{name}_scale", f"{name.removesuffix('.weight')}.scale")
             scale = next((n for n in names if n in headers.entries), names[0])
             found[name] = weight(headers, name, scale, blocks, powers, divides)
+        elif entry.dtype in ("I8", "U8") and name.endswith(".weight"):  # DeepSeek V4's routed experts
+            if (scale := f"{name.removesuffix('.weight')}.scale") in headers.entries:
+                found[name] = fp4.mxfp4(headers, name, scale)
     return found
 
 
