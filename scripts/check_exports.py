@@ -55,10 +55,6 @@ Where float16 alone takes the unquantized reference past this, it is counted fro
 
 WHOLE = (DENSE, "qwen3_moe")
 """These get every recipe, and other models only two."""
-RANDOM = (
-    *("qwen3_moe", "deepseek_v3", "glm4_moe", "granitemoe", "mixtral", "gpt_oss", "qwen3_next"),
-    *("qwen3_5_moe", "gemma3", "gemma4", "mistral3", "qwen2_5_vl", "llama4", "qwen2", "phi3"),
-)
 
 
 def source_of(model: str, folder: Path) -> Path:
@@ -142,7 +138,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("--python", default=sys.executable, help="a Python that has the tools")
-    parser.add_argument("--models", nargs="+", default=[DENSE, *RANDOM], help="folders, Hub ids, model types")
+    parser.add_argument("--models", nargs="+", help="folders, Hub ids, model types")
     parser.add_argument("--recipes", nargs="+", choices=list(RECIPES))
     parser.add_argument("--method", default="rtn", help="how mlxq rounds")
     parser.add_argument("--load", nargs="+", help=argparse.SUPPRESS)
@@ -153,17 +149,20 @@ def main() -> int:
         return 0
 
     import mlxq
+    from mlxq.exporting import gptq_sink
+    from mlxq.exporting.writers.loaders import TRIED
 
     logging.getLogger("mlxq").setLevel(logging.ERROR)
     jobs: dict[tuple[str, str], list[Path]] = defaultdict(list)
     refusals: dict[tuple[Path, str], str | None] = {}
-    for model in arguments.models:
+    for model in arguments.models or [DENSE if kind == "llama" else kind for kind in TRIED]:
         source = source_of(model, folder)
         for name in arguments.recipes or (RECIPES if model in WHOLE else ["mixed", "4-in-part"]):
             case = folder / Path(model).name / name
             for format in FORMATS:
                 settings = {"recipe": RECIPES[name], "method": arguments.method}
-                export = mlxq.export(source, case / format, format=format, **settings)
+                with patch.object(gptq_sink, "require_loader"):  # what is refused must fail indeed
+                    export = mlxq.export(source, case / format, format=format, **settings)
                 loaders = json.loads((export / "mlxq-report.json").read_text())["export"]["loaders"]
                 for loader in loaders.keys() - {"vLLM"}:
                     jobs[loader, format].append(export)
@@ -176,15 +175,17 @@ def main() -> int:
             command = [arguments.python, __file__, folder, "--load", loader, *exports]
             environment = os.environ | {"TORCHDYNAMO_DISABLE": "1"}
             subprocess.run(command, stdout=log, stderr=log, check=True, env=environment)
-    failures = 0
+    failures = loads = 0
     for (export, loader), refusal in sorted(refusals.items()):
         result, floor = distance(export, loader), distance(export.with_name("reference"), "float16")
         allowance = floor if not isinstance(floor, str) and floor > TOLERANCE else 0
         right = not isinstance(result, str) and result <= TOLERANCE + allowance
         failures += (wrong := right == bool(refusal))
+        loads += right
         verdict = "CARD IS WRONG" if wrong else "loads" if right else "fails, as told"
         shown = result if isinstance(result, str) else f"{result:.4f}"
         print(f"{export.relative_to(folder)!s:52}{loader:14}{verdict:16}{shown}")
+    print(f"{loads} of {len(refusals)} load, and the card is wrong about {failures}.")
     return int(failures > 0)
 
 

@@ -112,6 +112,10 @@ def fp8(rng, shape, block, suffix=".weight_scale_inv", powers=False, inverse=Fal
     return {".weight": Fp8(codes), suffix: scales}, e4m3(codes) * scales[rows][:, columns]
 
 
+def with_block_axes(parts, values):
+    return parts | {".weight_scale": parts[".weight_scale"][:, None, :, None]}, values
+
+
 def mxfp4(rng, shape, names=(".weight_packed", ".weight_scale")):
     codes = rng.integers(0, 16, shape)
     exponents = rng.integers(119, 123, (*shape[:-1], shape[-1] // 32))

@@ -25,7 +25,7 @@ from mlxq.progress import Progress, notice, silent
 from mlxq.source.checkpoint import Source
 from mlxq.source.tensors import (
     INDEX,
-    MTP_FILE,
+    MTP_FILES,
     TOWERS_FILE,
 )
 from mlxq.upstream import vlm
@@ -111,7 +111,7 @@ def verify(
     if source is not None:
         if report and report["source"].get("repo") == str(source) and not Path(source).is_dir():
             revision = revision or report["source"]["revision"]
-        has_parts = report.get("parts") if report else headers_in(folder, TOWERS_FILE, MTP_FILE)
+        has_parts = report.get("parts") if report else headers_in(folder, TOWERS_FILE, *MTP_FILES)
         original = Source(source, revision, trust_remote_code, text_only=not has_parts)
         check("lossless claims and source tensors", source_findings(folder, original, report, progress))
     return result

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import product
+from itertools import product, takewhile
 from typing import Any
 
 from mlxq.errors import MlxqError
@@ -79,6 +79,13 @@ def _content_in_parts(messages: list[Message]) -> list[Message]:
     return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
 
 
+def _one_system(messages: list[Message]) -> list[Message]:
+    """The opening system messages as one. A later one keeps its place, as the user's."""
+    opening = list(takewhile(lambda message: message["role"] == "system", messages))
+    joined = [{"role": "system", "content": "\n\n".join(m["content"] for m in opening)}] * bool(opening)
+    return joined + [m | {"role": "user"} if m["role"] == "system" else m for m in messages[len(opening) :]]
+
+
 def _forms(messages: list[Message], tools: Tools, template: str) -> Iterator[tuple[_Change, ...]]:
     """The ways in which templates want a conversation, the commonest first. Each is a series of changes."""
     calls: list[_Change] = [list]
@@ -88,6 +95,8 @@ def _forms(messages: list[Message], tools: Tools, template: str) -> Iterator[tup
     openings: list[_Change] = [list]
     if tools and messages[0]["role"] != "system":  # some list the tools in the system message only
         openings.append(lambda given: [{"role": "system", "content": ""}, *given])
+    if any(message["role"] == "system" for message in messages[1:]):
+        openings.append(_one_system)
     return product(calls, openings, [list, _content_in_parts])
 
 
@@ -100,6 +109,9 @@ def _variations(messages: list[Message], tools: Tools) -> Iterator[tuple[str, li
                 [m | {"content": m["content"] + "?"} if m["role"] == role else m for m in messages],
                 tools,
             )
+    if any(message["role"] == "system" for message in messages[1:]):
+        later = [m | {"content": m["content"] + "?"} if m["role"] == "system" else m for m in messages[1:]]
+        yield "a later system message", [messages[0], *later], tools
     if any("tool_calls" in message for message in messages):
         yield "tool calls", _functions_changed(messages, lambda f: f | {"name": f"{f['name']}_"}), tools
     if tools:

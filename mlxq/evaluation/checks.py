@@ -20,7 +20,7 @@ from mlxq.source.checkpoint import Source, sha256
 from mlxq.source.proof import is_lossless
 from mlxq.source.tensors import (
     INDEX,
-    MTP_FILE,
+    MTP_FILES,
     SHARD_PATTERN,
     TOWERS_FILE,
     Entry,
@@ -42,7 +42,7 @@ def headers_in(folder: Path, *patterns: str) -> dict[str, dict[str, Entry]]:
     return {path.name: read_header(path) for pattern in patterns for path in sorted(folder.glob(pattern))}
 
 
-def tensors_in(folder: Path, sidecars: tuple[str, ...] = (TOWERS_FILE, MTP_FILE)) -> dict[str, mx.array]:
+def tensors_in(folder: Path, sidecars: tuple[str, ...] = (TOWERS_FILE, *MTP_FILES)) -> dict[str, mx.array]:
     headers = headers_in(folder, SHARD_PATTERN, *sidecars).items()
     return load_tensors(folder, {name: (file, e) for file, entries in headers for name, e in entries.items()})
 

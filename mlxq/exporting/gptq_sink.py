@@ -1,6 +1,7 @@
 """A GPTQ or AutoRound checkpoint: the solver fills MLX shards on their grid, which are then repacked."""
 
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 from mlxq.disk import scratch_folder
@@ -8,7 +9,7 @@ from mlxq.errors import MlxqError
 from mlxq.evaluation.readback import altered, unreadable
 from mlxq.exporting.writers.constraints import constrain
 from mlxq.exporting.writers.container import WRITERS, Container
-from mlxq.exporting.writers.loaders import loader_notes, obstacles
+from mlxq.exporting.writers.loaders import loader_notes, obstacles, tried_with
 from mlxq.exporting.writers.placement import Placement
 from mlxq.methods.protocol import Request
 from mlxq.output.report import Report
@@ -40,6 +41,9 @@ class GptqSink:
             )
         return Container(self.name, self.source, self.placement, plan.grids)
 
+    def obstacles(self, plan: Plan) -> dict[str, str | None]:
+        return obstacles(self.name, self._container(plan).layers)
+
     def notes(self, plan: Plan) -> list[str]:
         return list(loader_notes(self.name, self._container(plan).layers))
 
@@ -49,8 +53,6 @@ class GptqSink:
         return 4 * groups + self._container(plan).nbytes
 
     def preflight(self, plan: Plan) -> None:
-        if self.vllm and (why := obstacles(self.name, self._container(plan).layers)["vLLM"]):
-            raise MlxqError(f"vLLM could not load this model: {why}. Leave out {argument('vllm', True)}.")
         # Empty shards have zeros of 0 and no order of groups, which only this form of the format allows.
         grids = {path: replace(grid, symmetric=False) for path, grid in plan.grids.items()}
         container = Container("auto-round", self.source, self.placement, grids)
@@ -64,6 +66,9 @@ class GptqSink:
                 f"mlxq could not read {name_paths(lost, list(grids))} back from {WRITERS[self.name].NAME}, "
                 "and writes nothing that it cannot check. Give 16 bits to those modules."
             )
+
+    def settle(self, plan: Plan, budget: Budget, progress: Progress) -> Plan:
+        return plan
 
     def shard_folder(self, space: Workspace) -> Path:
         (space.root / "solved").mkdir(exist_ok=True)
@@ -85,7 +90,11 @@ class GptqSink:
     def check(self, plan: Plan, report: Report, space: Workspace, budget: Budget, progress: Progress) -> None:
         """`finish` has read every code back. A forward pass would expand whole stacks of experts."""
         container = self._container(plan)
-        report["export"] = {"format": self.name, "loaders": obstacles(self.name, container.layers)}
+        report["export"] = {
+            "format": self.name,
+            "loaders": obstacles(self.name, container.layers),
+            "tried": tried_with(self.name, self.placement.architecture),
+        }
         report["bytes"] = container.nbytes
         report["bits_per_weight"] = round(8 * container.nbytes / report["parameters"], 4)
         for path, size in container.module_bytes().items():
@@ -112,7 +121,27 @@ def gptq_job(request: Request, format: str, vllm: bool) -> Job:
             "Give the model's original, and this folder's config.json as the recipe to keep its widths."
         )
     placement = Placement(source, request.layout)
-    plan = constrain(make_plan(recipe, request.layout), placement, format, vllm)
-    return Job(
-        request, plan, GptqSink(source, format, placement, vllm), recipe.description if recipe else None
-    )
+    asked, sink = make_plan(recipe, request.layout), GptqSink(source, format, placement, vllm)
+    require_loader(sink, plan := constrain(asked, placement, format, vllm), asked)
+    return Job(request, plan, sink, recipe.description if recipe else None)
+
+
+def require_loader(sink: GptqSink, plan: Plan, asked: Plan) -> None:
+    """Refuse a checkpoint that no loader takes. `asked` is the plan before the format constrained it."""
+    if all((found := sink.obstacles(plan)).values()):
+        causes = " ".join(f"Not {loader}: {why}." for loader, why in found.items())
+        raise MlxqError(f"No loader would load this checkpoint. {causes} {_remedy(sink, asked)}")
+    if sink.vllm and found["vLLM"]:
+        raise MlxqError(
+            f"vLLM could not load this model: {found['vLLM']}. Leave out {argument('vllm', True)}."
+        )
+
+
+def _remedy(sink: GptqSink, asked: Plan) -> str:
+    """The least change to the job that some loader would take."""
+    for vllm, format in product((False, True), dict.fromkeys([sink.name, *WRITERS])):
+        found = replace(sink, name=format).obstacles(constrain(asked, sink.placement, format, vllm))
+        if takers := [loader for loader, why in found.items() if not why]:
+            flags = [argument("format", format)] * (format != sink.name) + [argument("vllm", True)] * vllm
+            return f"With {' and '.join(flags)}, the recipe would do for {' and '.join(takers)}."
+    return f"No recipe would do, so use {command('quantize')} for MLX."

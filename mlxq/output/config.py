@@ -30,6 +30,18 @@ def _block(modules: list[ModuleInfo], grids: Mapping[str, Grid]) -> Config:
     return weights.most_common(1)[0][0].entry() | entries
 
 
+def _hide_scaling(config: Config) -> None:
+    """Keep transformers, which reads config.json to choose a tokenizer, from a scaled RoPE that it fails on.
+
+    It fails where the top level has one and its class for the type has none. It goes by `rope_type`, and
+    mlx-lm and mlx-vlm by `type`.
+    """
+    scaling = config.get("rope_scaling") or {}
+    has_no_rope = "text_config" in config or config["model_type"] == "youtu_llm"
+    if has_no_rope and config.get("rope_theta") and scaling.get("type") in ("yarn", "llama3", "longrope"):
+        config["rope_scaling"] = scaling | {"rope_type": "default"}
+
+
 def output_config(source: Config, layout: Layout, grids: Mapping[str, Grid]) -> Config:
     """The source's config with the quantization, less its claims to parts that the folder does not hold."""
     roles = {part.role for part in (*layout.modules, *layout.others)}  # type: ignore[attr-defined]
@@ -37,6 +49,7 @@ def output_config(source: Config, layout: Layout, grids: Mapping[str, Grid]) -> 
     config = vlm.respelled(source) if for_vlm else copy.deepcopy(source)
     config = without_local_paths(config)
     config.pop("_name_or_path", None)
+    _hide_scaling(config)
     names = [module.path for module in layout.modules] + [tensor.name for tensor in layout.others]
     for role, section in vlm.SECTIONS.items():
         # mlx-vlm builds a model from every section, and then disables the towers that have no weights.

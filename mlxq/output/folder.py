@@ -17,9 +17,11 @@ from mlxq.output.results import MIN_EXPERT_TOKENS, Record, RoundingFigures, late
 from mlxq.progress import notice
 from mlxq.recipe import METHODS, Plan, dump_recipe, name_paths, resolved_recipe
 from mlxq.source.architecture import config_text
+from mlxq.source.chat_format import format_stops, template_settings
 from mlxq.source.checkpoint import Source, sha256
+from mlxq.source.facts import Config
 from mlxq.source.side_files import copy_side_files, side_files
-from mlxq.source.tensors import INDEX
+from mlxq.source.tensors import INDEX, MTP_FILE, read_json
 from mlxq.source.terms import CARD, GATE_PREFIX, inherited_metadata, licences
 
 _UNDERFLOW_ERROR = 0.05
@@ -31,7 +33,16 @@ DROPPED = "mlx-lm's sanitize() makes nothing of it"
 def stage_side_files(source: Source, plan: Plan, folder: Path) -> None:
     """Copy the tokenizer, template, processor, code and licence files, and write the config."""
     copy_side_files(source.folder, folder)
-    known = ("config.json", "README.md", ".safetensors", ".index.json", ".quant", "manifest.json", ".bin")
+    known = (
+        "config.json",
+        "README.md",
+        ".safetensors",
+        ".index.json",
+        ".quant",
+        "manifest.json",
+        ".bin",
+        MTP_FILE,
+    )
     others = [
         name
         for name in source.location.files
@@ -40,7 +51,23 @@ def stage_side_files(source: Source, plan: Plan, folder: Path) -> None:
     if left := [name for name in others if (source.folder / name).is_file() and not (folder / name).exists()]:
         notice(f"Not copied, since no loader reads them: {', '.join(left[:8])}{', ...' * (len(left) > 8)}.")
     config = output_config(source.config, plan.layout, plan.grids)
-    (folder / "config.json").write_text(config_text(config))
+    (folder / "config.json").write_text(config_text(config | _state_chat_format(source, folder)))
+
+
+def _update(file: Path, settings: Config) -> None:
+    file.write_text(json.dumps((read_json(file) if file.exists() else {}) | settings, indent=2) + "\n")
+
+
+def _state_chat_format(source: Source, folder: Path) -> Config:
+    """Tell stock mlx-lm what mlxq knows of the chat format. Returns what config.json must say of it."""
+    tokenizer, stated = source.tokenizer, source.config.get("eos_token_id")
+    if not tokenizer.chat_template and (settings := template_settings(source.folder, source.config)):
+        _update(folder / "tokenizer_config.json", settings)
+    stops = stated if isinstance(stated, list) else [] if stated is None else [stated]
+    if not (unsaid := sorted(format_stops(tokenizer) - set(stops))):
+        return {}
+    _update(folder / "generation_config.json", settings := {"eos_token_id": [*stops, *unsaid]})
+    return settings
 
 
 def _closing_notes(
@@ -162,7 +189,7 @@ def make_report(
 
 def checksums(folder: Path) -> dict[str, str]:
     """The SHA-256 of each file of a staged folder that has no report or card yet."""
-    shards = [path.name for path in folder.glob("[!.]*.safetensors")]
+    shards = [path.name for pattern in ("[!.]*.safetensors", MTP_FILE) for path in folder.glob(pattern)]
     return {
         n: sha256(folder / n) for n in sorted(["config.json", INDEX, RECIPE, *shards, *side_files(folder)])
     }

@@ -23,7 +23,7 @@ from mlxq.source.tensors import GPTQ_SETTINGS_FILES
 from mlxq.source.terms import CARD
 from mlxq.wording import argument, command
 
-_WEIGHTS = re.compile(r"(model[^/]*|towers|mtp)\.safetensors(\.index\.json)?")
+_WEIGHTS = re.compile(r"(model[^/]*|towers|mtp)\.safetensors(\.index\.json)?|mtp\.weights")
 
 
 def refuse_source(repo: str, source_repo: str | None) -> None:

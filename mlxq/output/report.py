@@ -126,7 +126,8 @@ class Report(TypedDict):
     """What stock mlx-lm gets wrong about the model, and mlxq does not."""
     distillation: NotRequired[DistillationReport]
     export: NotRequired[dict[str, Any]]
-    """A GPTQ or AutoRound folder's `format`, and for each of its `loaders` None or why it would fail."""
+    """A GPTQ or AutoRound folder's `format`, for each of its `loaders` None or why it would fail, and in
+    `tried` the versions of those that have been run on its architecture."""
 
 
 def summarized(report: Report) -> Report:

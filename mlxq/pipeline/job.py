@@ -34,6 +34,9 @@ class Sink(Protocol):
     def preflight(self, plan: Plan) -> None:
         """Stop now if `finish` would fail."""
 
+    def settle(self, plan: Plan, budget: Budget, progress: Progress) -> Plan:
+        """The plan with what this format needs, where only the source's weights can show that."""
+
     def shard_folder(self, space: Workspace) -> Path: ...
 
     def finish(self, plan: Plan, shards: ShardWriter, space: Workspace, progress: Progress) -> None:

@@ -9,6 +9,7 @@ from mlxq.evaluation.quality import add_quality
 from mlxq.output.report import Report
 from mlxq.output.shards import ShardWriter
 from mlxq.output.workspace import Workspace
+from mlxq.pipeline.overflow import without_overflow
 from mlxq.progress import Progress
 from mlxq.recipe import Plan
 from mlxq.searching.machine import running_memory
@@ -30,6 +31,9 @@ class MlxSink:
 
     def preflight(self, plan: Plan) -> None:
         """Nothing to check beyond the dry run that every job gets."""
+
+    def settle(self, plan: Plan, budget: Budget, progress: Progress) -> Plan:
+        return without_overflow(self.source, plan, budget, progress)
 
     def shard_folder(self, space: Workspace) -> Path:
         return space.staged

@@ -29,7 +29,7 @@ def make(job: Job, space: Workspace, force: bool, progress: Progress) -> Report:
     budget = job.estimate.budget
 
     with budget.enforced(), discarded_if_spoiled(source, space):
-        plan = prove_lossless(source, job.plan, progress)
+        plan = sink.settle(prove_lossless(source, job.plan, progress), budget, progress)
         _tell(plan.notes)
         growth = plan.nbytes + sink.extra_disk(plan) - job.plan.nbytes - sink.extra_disk(job.plan)
         space.require_space(job.estimate.disk + growth)

@@ -4,6 +4,7 @@ import difflib
 import math
 import time
 from collections import defaultdict
+from functools import cached_property
 from typing import NamedTuple
 
 from mlxq.errors import MlxqError
@@ -109,14 +110,19 @@ class _Matcher:
             self.unquantizable += others
         return Found(hits, others)
 
+    @cached_property
+    def _lengths(self) -> dict[str, int]:
+        return pattern.list_lengths(self.paths)
+
     def _find_role(self, key: str) -> Found:
-        """`@role`, or `@role.name` for those of its modules that have the name or a synonym of it."""
-        role, _, name = key[1:].partition(".")
-        role, modules = role.lower(), self.layout.modules
+        """`@role`, narrowed by `[layers]`, and by `.name` to the modules that have it or a synonym of it."""
+        (role, layers, name), modules = pattern.role_parts(key), self.layout.modules
         wanted = "head" if role == UNTIED_HEAD else role
         hits = [Hit(at) for at, module in enumerate(modules) if module.role == wanted]
-        if name:
-            return Found([hit for hit in hits if ends_with(self.paths[hit.module], name)], [])
+        if layers:
+            hits = [hit for hit in hits if pattern.in_layers(self.paths[hit.module], layers, self._lengths)]
+        if layers or name:
+            return Found([hit for hit in hits if not name or ends_with(self.paths[hit.module], name)], [])
         hits += [Hit(at, HEAD) for at, module in enumerate(modules) if module.tied and role == "head"]
         return Found(hits, [tensor.name for tensor in self.layout.others if tensor.role == wanted])
 
@@ -158,7 +164,7 @@ class _Matcher:
 
     def _advice(self, key: str) -> str:
         if key.startswith("@"):
-            role = key[1:].partition(".")[0].lower()
+            role = pattern.role_parts(key)[0]
             if names := sorted({m.path.rpartition(".")[2] for m in self.layout.modules if m.role == role}):
                 return f"Its @{role} modules are named {', '.join(names)}."
             roles = sorted({f"@{module.role}" for module in self.layout.modules if module.role})

@@ -7,7 +7,7 @@ from mlxq.errors import MlxqError
 from mlxq.layout import ROLES
 from mlxq.recipe import values
 from mlxq.recipe.jsontext import place
-from mlxq.recipe.pattern import alternatives, check_key, is_exact
+from mlxq.recipe.pattern import alternatives, check_key, is_exact, role_parts
 from mlxq.recipe.rules import METHODS, TUNING, UNTIED_HEAD, Recipe, Rule, read_settings, read_tuning
 
 MAX_PATTERNS = 20_000
@@ -54,10 +54,11 @@ def _rule(key: str, value: object, where: str) -> Rule:
     if f"${key}" in HEADER and not isinstance(value, Mapping | int):
         raise MlxqError(f"{where}: {key!r} is not a rule. Did you mean '${key}'?")
     if key.startswith("@"):
-        role, dot, name = key.partition(".")
-        values.choice(role, [f"@{role}" for role in (*ROLES, UNTIED_HEAD)], f"{where}: the role")
-        if dot:
-            check_key(name, where)
+        role, layers, name = role_parts(key)
+        values.choice(f"@{role}", [f"@{role}" for role in (*ROLES, UNTIED_HEAD)], f"{where}: the role")
+        for part in (layers or None, name):
+            if part is not None:
+                check_key(part, where)
     else:
         check_key(key, where)
     what = f"{where}: {key!r}"

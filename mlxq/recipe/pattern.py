@@ -1,4 +1,4 @@
-"""The pattern language of keys: `N`, `[0-3,7,-1]`, `*` and `{q,k}`.
+"""The pattern language of keys: `N`, `[0-3,7,-1]`, `[80%-100%]`, `*` and `{q,k}`.
 
 Patterns are not turned into regexes. They are matched by carrying forward the set of positions reached so
 far, which never backtracks.
@@ -12,12 +12,14 @@ from mlxq.errors import MlxqError
 MAX_KEY = 1000
 MAX_ALTERNATIVES = 256
 
-Ranges = tuple[tuple[int, int], ...]
-"""Inclusive ranges of indices. A negative index counts from the end."""
+Ranges = tuple[tuple[float, float], ...]
+"""Inclusive ranges of indices. A negative index counts from the end, and floats are shares of the length."""
 Token = str | Ranges
 
 _SPECIAL = re.compile(r"(\*+|\[[^\[\]]*\]|(?<!\w)N(?!\w))")
 _RANGE = re.compile(r"\s*(-?[0-9]{1,9})\s*(?:[-–]\s*(-?[0-9]{1,9})\s*)?")
+_SHARES = re.compile(r"\s*([0-9]{1,3})\s*%?\s*[-–]\s*([0-9]{1,3})\s*%\s*")
+_ROLE = re.compile(r"@([^.\[]*)(\[[^\[\]]*\])?(?:\.(.*))?", re.DOTALL)
 _BRACES = re.compile(r"\{([^{}]*)\}")
 _DIGITS = re.compile(r"(?<![0-9])[0-9]+")
 
@@ -69,14 +71,17 @@ def tokens(pattern: str) -> list[Token]:
 
 
 def index_ranges(text: str) -> Ranges:
-    """The indices of `N`, `7` or `[0-3,7,-1]`."""
+    """The indices of `N`, `7`, `[0-3,7,-1]` or `[80%-100%]`."""
     if text == "N":
         return ((0, -1),)
-    ranges = []
+    ranges: list[tuple[float, float]] = []
     for item in text.strip("[], ").split(","):
+        if (shares := _SHARES.fullmatch(item)) and int(shares[1]) < int(shares[2]) <= 100:
+            ranges.append((int(shares[1]) / 100, int(shares[2]) / 100))
+            continue
         match = _RANGE.fullmatch(item)
         if not match:
-            raise ValueError(f"has {item!r} among its indices. Write them like [0-3,7,-1].")
+            raise ValueError(f"has {item!r} among its indices. Write them like [0-3,7,-1] or [80%-100%].")
         first, last = int(match[1]), int(match[2] or match[1])
         if first > last and (first < 0) == (last < 0):
             raise ValueError(f"has the backward range {item.strip()}. Write {last}-{first}.")
@@ -85,7 +90,19 @@ def index_ranges(text: str) -> Ranges:
 
 
 def in_ranges(index: int, ranges: Ranges, length: int) -> bool:
-    return any(a + length * (a < 0) <= index <= b + length * (b < 0) for a, b in ranges)
+    """A share holds the indices whose middle lies in it."""
+    return any(
+        a <= (index + 0.5) / length < b
+        if isinstance(a, float)
+        else a + length * (a < 0) <= index <= b + length * (b < 0)
+        for a, b in ranges
+    )
+
+
+def role_parts(key: str) -> tuple[str, str, str | None]:
+    """The role, the layers and the name of a key like `@experts[0-3].down_proj`."""
+    match = _ROLE.fullmatch(key)
+    return (match[1].lower(), match[2] or "", match[3]) if match else (key[1:], "", None)
 
 
 def list_lengths(names: Iterable[str]) -> dict[str, int]:
@@ -96,6 +113,12 @@ def list_lengths(names: Iterable[str]) -> dict[str, int]:
             prefix = name[: match.start()]
             lengths[prefix] = max(lengths.get(prefix, 0), int(match[0]) + 1)
     return lengths
+
+
+def in_layers(path: str, layers: str, lengths: Mapping[str, int]) -> bool:
+    """Whether the first index of a path is among `layers`."""
+    index = re.search(r"(?<=\.)[0-9]+(?=\.)", path)
+    return bool(index and in_ranges(int(index[0]), index_ranges(layers), lengths[path[: index.start()]]))
 
 
 def matches(parts: list[Token], name: str, lengths: Mapping[str, int]) -> bool:

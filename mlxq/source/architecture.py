@@ -14,7 +14,7 @@ from typing import Any
 
 from mlxq.device import after_reads
 from mlxq.disk import scratch_folder
-from mlxq.source.chat_format import format_stops
+from mlxq.source.chat_format import format_stops, template_settings
 from mlxq.source.facts import Config, text_config
 from mlxq.upstream.lm import decode_floats, encode_floats, model_classes, wrapped_tokenizer
 from mlxq.wording import summary
@@ -193,12 +193,14 @@ def load_stock(
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     """mlx-lm's wrapper of the folder's tokenizer."""
-    stops = read_config(folder).get("eos_token_id")
+    config = read_config(folder)
     for name in side_files(folder):
         refuse_pointer(folder / name)
     try:
         with _no_bytecode(), _readable(folder) as path:
-            tokenizer = wrapped_tokenizer(path, stops, trust_remote_code)
+            tokenizer = wrapped_tokenizer(
+                path, config.get("eos_token_id"), template_settings(folder, config), trust_remote_code
+            )
         # Without its files transformers may build an empty tokenizer rather than fail.
         if not tokenizer.encode("a test", add_special_tokens=False):
             raise ValueError("it has no vocabulary")

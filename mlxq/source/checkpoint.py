@@ -95,7 +95,7 @@ class Source:
         self._translation = translator.translate(
             {name: array for name, array in self.contents.placeholders().items() if name not in apart},
             lambda *pair: self.contents.same(*pair) if download or self.contents.on_disk(pair) else None,
-            from_mlx=self.contents.format == "mlx",
+            self.contents.format,
         )
         self.config = self._translation.config
         """The config of the floating-point model, as mlx-lm needs it."""
@@ -112,6 +112,15 @@ class Source:
         limits = [context_length(self.config), *(difference.limit for difference in differences)]
         self.context = min(filter(None, limits), default=None)
         """The most tokens that the model can attend to, if that is known."""
+        self.float32_vectors = False
+        """Set this to get norms and biases in float32, which makes the whole model compute in it."""
+        if self._translation.spare_biases and any(name.endswith(".bias") for name in self.contents.entries):
+            self.contents.require_zeros(self._spare_biases())
+
+    def _spare_biases(self) -> list[str]:
+        """The biases of the text model's quantized layers that mlx-lm has no place for."""
+        layers = (name.removesuffix("weight") for name in self.contents.encoded if name not in self._unused)
+        return [f"{layer}bias" for layer in layers if f"{layer}bias" in self._unused]
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -179,14 +188,21 @@ class Source:
 
     def translate(self, tensors: Mapping[str, mx.array]) -> dict[str, mx.array]:
         """mlx-lm's weights, lazily, from arrays under the names of `contents`."""
-        return self._translation.weights(self.build(), tensors)
+        return self._weights(self.build(), tensors)
+
+    def _weights(self, model: nn.Module, tensors: Mapping[str, mx.array]) -> dict[str, mx.array]:
+        weights = self._translation.weights(model, tensors)
+        vectors = (
+            n for n, w in weights.items() if self.float32_vectors and w.ndim == 1 and w.dtype == mx.float16
+        )
+        return weights | {name: weights[name].astype(mx.float32) for name in vectors}
 
     def load(self, shapes_only: bool = False) -> nn.Module:
         """The lazy model. With `shapes_only` its weights are zeros, and nothing is downloaded."""
         model = self.build()
         tensors = self.contents.placeholders() if shapes_only else self.contents.load()
         with after_reads():
-            model.load_weights(list(self._translation.weights(model, tensors).items()))
+            model.load_weights(list(self._weights(model, tensors).items()))
         return model
 
     def weights(self) -> dict[str, mx.array]:

@@ -1,7 +1,7 @@
 """Vision and audio towers and MTP heads: the parts of a checkpoint that its text model does not use.
 
 They keep their names and values, and go into files of their own. mlx-lm reads only `model*.safetensors`, so
-it never sees them; mlx-vlm finds the towers through the index, and MTP runtimes look for `mtp.safetensors`.
+it never sees them, and mlx-vlm finds the towers through the index.
 """
 
 import inspect
@@ -25,7 +25,7 @@ from mlxq.source.location import Location
 from mlxq.source.readers.carry import refine
 from mlxq.source.readers.contents import Contents
 from mlxq.source.readers.lineage import lineage
-from mlxq.source.tensors import MTP_FILE, TOWERS_FILE, Entry, Sidecar, entry_of
+from mlxq.source.tensors import MTP_FILE, MTP_FILES, TOWERS_FILE, Entry, Sidecar, entry_of
 from mlxq.upstream import vlm
 from mlxq.wording import summary
 
@@ -105,7 +105,7 @@ def _is_read_directly(modules: Mapping[str, nn.Module], path: str) -> bool:
 def names_apart(location: Location, contents: Contents) -> set[str]:
     """The tensors in those files of a source that mlx-lm does not read, and never sanitizes."""
     return {
-        name for file in (TOWERS_FILE, MTP_FILE) if file in contents.files for name in location.header(file)
+        name for file in (TOWERS_FILE, *MTP_FILES) if file in contents.files for name in location.header(file)
     }
 
 
@@ -268,12 +268,12 @@ class Parts:
 
     def _mtp_format(self) -> str:
         """The source's `format`: mlx-vlm adds 1 to an MTP head's norms unless its file says `mlx`."""
-        shards = [name for name in self._contents.files if name.endswith(".safetensors")]
+        shards = [name for name in self._contents.files if name.endswith((".safetensors", MTP_FILE))]
         if not shards:
             return "pt"
-        shard = MTP_FILE if MTP_FILE in shards else shards[0]
+        shard = next((name for name in MTP_FILES if name in shards), shards[0])
         self._location.fetch([shard])
-        _, metadata = mx.load(str(self._location.folder / shard), return_metadata=True)
+        _, metadata = mx.load(str(self._location.folder / shard), format="safetensors", return_metadata=True)
         return "mlx" if dict(metadata).get("format") == "mlx" else "pt"  # type: ignore[arg-type]
 
     def sidecars(self, layout: Layout, grids: Mapping[str, Grid]) -> list[Sidecar]:

@@ -17,7 +17,10 @@ from mlxq.progress import notice
 INDEX = "model.safetensors.index.json"
 SHARD_PATTERN = "model*.safetensors"
 TOWERS_FILE = "towers.safetensors"
-MTP_FILE = "mtp.safetensors"
+MTP_FILE = "mtp.weights"
+"""A safetensors file. Some loaders take every file of that extension, in any subfolder, as the model."""
+MTP_FILES = (MTP_FILE, "mtp.safetensors")
+"""The second is the name that publishers use, and mlxq's first release."""
 GPTQ_SETTINGS_FILES = {"gptq": "quantize_config.json", "auto-round": "quantization_config.json"}
 """By `quant_method`: the file that repeats the `quantization_config` of such a checkpoint."""
 MAX_HEADER_BYTES = 100_000_000
@@ -168,8 +171,8 @@ def choose_shards(folder: Path, present: Sequence[str]) -> tuple[list[str], list
             f"{folder} has no safetensors weights. "
             "If it has PyTorch's, load the model with transformers and save_pretrained() it again."
         )
-    if MTP_FILE in found and MTP_FILE not in shards:
-        shards = [*shards, MTP_FILE]
+    if (head := next((name for name in MTP_FILES if name in present), None)) and head not in shards:
+        shards = [*shards, head]
     return shards, [name for name in found if name not in shards]
 
 
@@ -194,7 +197,9 @@ def merge_headers(folder: Path, headers: dict[str, dict[str, Entry]]) -> dict[st
 
 def load_tensors(folder: Path, entries: dict[str, tuple[str, Entry]]) -> dict[str, mx.array]:
     """Fresh lazy arrays. Each reads its bytes when evaluated, and frees them when dropped."""
-    shards: dict[str, Any] = {name: mx.load(str(folder / name)) for name in {s for s, _ in entries.values()}}
+    shards: dict[str, Any] = {
+        name: mx.load(str(folder / name), format="safetensors") for name in {s for s, _ in entries.values()}
+    }
     return {name: shards[shard][name] for name, (shard, _) in entries.items()}
 
 

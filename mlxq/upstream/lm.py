@@ -16,12 +16,14 @@ def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
     return utils._get_classes(config)
 
 
-def wrapped_tokenizer(folder: Path, stops: Any, trust_remote_code: bool) -> Any:
-    """The folder's tokenizer as `mlx_lm.load` gives it, with `stops` as its end tokens."""
-    defaults = None
+def wrapped_tokenizer(folder: Path, stops: Any, defaults: dict[str, Any], trust_remote_code: bool) -> Any:
+    """The folder's tokenizer as `mlx_lm.load` gives it, with `stops` as its end tokens.
+
+    `defaults` are settings for where neither the folder nor mlx-lm has any.
+    """
     # mlx-lm imports the stated type's module for these, and its `olmo`, which mlxq never runs, exits.
     with suppress(SystemExit), redirect_stdout(None):
-        defaults = utils._tokenizer_defaults(folder)
+        defaults = defaults | (utils._tokenizer_defaults(folder) or {})
     settings = {"trust_remote_code": trust_remote_code}
     return utils._load_tokenizer(folder, settings, eos_token_ids=stops, defaults=defaults)
 

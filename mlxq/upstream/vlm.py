@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import inspect
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.switch_layers import SwitchGLU
 
 from mlxq.errors import MlxqError
 
@@ -85,8 +87,11 @@ def _package(config: Config) -> Any:
 def knows(config: Config) -> bool:
     """Whether mlx-vlm is installed and has the architecture."""
     try:
-        return installed() and hasattr(_package(config), "LanguageModel")
-    except (ValueError, KeyError):
+        if not installed():
+            return False
+        package = _package(config)
+        return hasattr(package, "LanguageModel") or "self.language_model" in inspect.getsource(package.Model)
+    except (ValueError, KeyError, AttributeError):
         return False
 
 
@@ -116,6 +121,18 @@ class Architecture:
         return weights
 
 
+def _plain_switch_layers(model: nn.Module) -> None:
+    """Have mlx-vlm's MoE blocks sum their experts' outputs themselves, as they do for foreign layers.
+
+    Calibration and experts on disk need a layer that takes rows and indices, and no more.
+    """
+    from mlx_vlm.models import switch_layers
+
+    for block in model.modules():
+        if isinstance(block, switch_layers.MoE) and type(block.switch_mlp) is switch_layers.SwitchGLU:
+            object.__setattr__(block.switch_mlp, "__class__", SwitchGLU)
+
+
 class TextModel(nn.Module):
     """The language model of an mlx-vlm architecture, with the interface of an mlx-lm model."""
 
@@ -124,6 +141,7 @@ class TextModel(nn.Module):
         whole = Architecture(config)
         self.model_type = config["model_type"]
         self.language_model = whole.model.language_model
+        _plain_switch_layers(self.language_model)
         self.sanitize = partial(_language_weights, whole)
         if hasattr(self.language_model, "make_cache"):
             self.make_cache = self.language_model.make_cache

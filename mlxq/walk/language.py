@@ -18,7 +18,8 @@ from mlxq.walk.schedule import unwalkable
 from mlxq.walk.walkable import Walkable
 from mlxq.wording import argument
 
-_PROBE = (3, 7)
+_PROBE = (3, 11)
+"""Windows and tokens. Some models take up to 8 tokens one at a time, as when they check a draft."""
 
 
 def shares_caches(model: nn.Module) -> bool:

@@ -3,15 +3,15 @@
 import mlx.core as mx
 from models import make_model
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoTokenizer
 
 from mlxq.corpus.batches import openings_of
+from mlxq.source.architecture import load_tokenizer
 
 WINDOWS = mx.arange(1024).reshape(2, 512) + 1000
 
 
 def test_texts_open_with_tokens_from_all_over_and_chats_with_their_template(tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(make_model(tmp_path))
+    tokenizer = load_tokenizer(make_model(tmp_path))
     openings = openings_of(WINDOWS, tokenizer).tolist()
     chat = tokenizer.encode("<|user|>H")
     assert len(openings) == 32 and openings.count(chat) == 2
@@ -20,7 +20,8 @@ def test_texts_open_with_tokens_from_all_over_and_chats_with_their_template(tmp_
 
 
 def test_a_model_whose_texts_open_with_one_token_sees_no_other(tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(make_model(tmp_path), bos_token="<0>")
+    tokenizer = load_tokenizer(make_model(tmp_path))
+    tokenizer.bos_token = "<0>"
     tokenizer.chat_template = "{{ raise_exception('No chats') }}"
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
         single="<0> $A", special_tokens=[("<0>", tokenizer.bos_token_id)]

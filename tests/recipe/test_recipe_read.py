@@ -136,17 +136,29 @@ def test_the_moe_recipes_follow_roles_under_any_name_and_width(n, stack, down, w
     shared = ModuleInfo("model.layers.0.mlp.shared_expert.down_proj", (width, width), role="shared_experts")
     renamed = [
         replace(m, path=m.path.replace("switch_mlp", stack).replace("down_proj", down))
-        for m in decoder(1, 4, width=width).modules
+        for m in decoder(2, 4, width=width).modules
     ]
     plan = planned(f"{n}bit-moe", Layout((*renamed, shared)))
-    assert row_of(plan, f"{stack}.{down}").grid == Grid(n + 1, group)
+    assert row_of(plan, f"0.mlp.{stack}.{down}").grid == Grid(n + 1, group)
     assert row_of(plan, "up_proj").grid == row_of(plan, "gate_proj").grid == Grid(n, group)
     names = ("q_proj", "k_proj", "v_proj", "shared_expert.down_proj", "embed_tokens", "lm_head")
     assert [row_of(plan, name).grid.bits for name in names] == [4, 5, 6, 4, 5, 6]
 
 
+def test_the_moe_recipes_widen_the_same_share_of_layers_at_any_depth():
+    for depth, down, up in (
+        (10, "3332222333", "2222222233"),
+        (20, "33333332222223333333", "2" * 16 + "3333"),
+    ):
+        rows = planned("2bit-moe", decoder(depth, 4)).rows
+        for name, widths in (("down_proj", down), ("up_proj", up)):
+            assert "".join(str(row.grid.bits) for row in rows if row.module.path.endswith(name)) == widths
+    by_path = planned({"model.layers.[50%-100%].self_attn.q_proj": 3, "@attention[0].q_proj": 2}, decoder(4))
+    assert {path.split(".")[2]: grid.bits for path, grid in by_path.grids.items()} == {"0": 2, "2": 3, "3": 3}
+
+
 def test_the_moe_recipes_leave_tied_fused_and_stored_modules_sensible():
-    stored = changed(decoder(1, 4, tied=True, fused=True), "switch_mlp", stored=Grid(4, 32, "mxfp4"))
+    stored = changed(decoder(2, 4, tied=True, fused=True), "switch_mlp", stored=Grid(4, 32, "mxfp4"))
     plan = planned("3bit-moe", stored)
     assert [row_of(plan, name).grid.bits for name in ("embed_tokens", "qkv_proj")] == [5, 4]
     assert [row_of(plan, name).grid for name in ("up_proj", "down_proj")] == [
@@ -159,6 +171,8 @@ def test_the_moe_recipes_leave_tied_fused_and_stored_modules_sensible():
     ("recipe", "words"),
     [
         ({"@experts.down": 3}, "named down_proj, gate_proj, up_proj"),
+        ({"@experts[90%-10%]": 3}, "Write them like"),
+        ({"@experts[1": 3}, "the role"),
         ({"@expert.down_proj": 3}, "@experts"),
         ({"*": {"bits": 3, "max_group_size": 100}}, "max_group_size must be one of"),
         ({"*": {"bits": 3, "max_group_size": 128, "group_size": 64}}, "has no group_size"),
@@ -171,7 +185,7 @@ def test_a_wrong_name_after_a_role_or_a_wrong_largest_group_is_refused(recipe, w
 
 def test_a_recipe_for_experts_says_that_a_dense_model_has_none():
     assert "has no experts" in planned("2bit-moe", decoder()).notes[0]
-    assert planned("4bit", decoder(tied=True)).notes == planned("2bit-moe", decoder(2, 4)).notes == ()
+    assert planned("4bit", decoder(tied=True)).notes == planned("2bit-moe", decoder(4, 4)).notes == ()
 
 
 def test_the_schema_agrees_with_the_reader(request):

@@ -105,6 +105,28 @@ CASES = {
         every(make.fp8, (999, 999), ".weight_scale"),
         None,
     ),
+    "fbgemm": (
+        {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0, "modules_to_not_convert": ["lm_head"]},
+        every(make.fp8, (1, 999), ".weight_scale"),
+        None,
+    ),
+    "modelopt fp8 blocks": (
+        {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO", "group_size": 32},
+        lambda rng, module, shape: make.with_block_axes(*make.fp8(rng, shape, (32, 32), ".weight_scale")),
+        None,
+    ),
+    "modelopt fp8 block scales": (
+        {"quant_method": "modelopt", "quant_algo": "FP8_BLOCK_SCALES", "weight_block_size": [32, 32]},
+        every(make.fp8, (32, 32)),
+        None,
+    ),
+    "compressed fp8 blocks": (
+        tensors_config(
+            "float-quantized", type="float", num_bits=8, strategy="block", block_structure=[32, 32]
+        ),
+        every(make.fp8, (32, 32), ".weight_scale"),
+        None,
+    ),
     "fp8 powers": (
         FP8 | {"scale_fmt": "ue8m0"},
         every(make.fp8, (48, 32), powers=True),

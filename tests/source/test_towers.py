@@ -156,7 +156,12 @@ def test_an_mtp_head_is_kept_apart_from_the_shards(tmp_path):
     source, out = tmp_path / "source", tmp_path / "out"
     make_model(source, "deepseek_v3", edit=_mtp_after_the_layers, num_nextn_predict_layers=1)
     mlxq.quantize(source, {"*": 8, "@mtp": 6}, out, method="rtn")
-    head, original, config = _tensors(out, "mtp.safetensors"), _tensors(source), _json(out / "config.json")
+    head, original, config = (
+        mx.load(str(out / "mtp.weights"), format="safetensors"),
+        _tensors(source),
+        _json(out / "config.json"),
+    )
+    assert [path.name for path in out.rglob("*.safetensors")] == ["model.safetensors"]
     assert not set(head) & set(_json(out / "model.safetensors.index.json")["weight_map"])
     assert config["num_nextn_predict_layers"] == 1
     assert config["mtplx_mtp_quantization"][matrix] == Grid(6).entry()
@@ -180,3 +185,16 @@ def test_text_only_drops_the_towers_and_says_so(source, output, tmp_path):
     assert mlxq.plan(source, "4bit", text_only=True).nbytes == report["bytes"]
     assert "text model alone" in (out / "README.md").read_text()
     assert mlxq.verify(out, source).findings == []
+
+
+@pytest.mark.parametrize("name", ["mtp.weights", "mtp.safetensors"])
+def test_a_folder_opens_with_its_mtp_head_under_either_name(tmp_path, name):
+    source, first, second = (tmp_path / part for part in ("source", "first", "second"))
+    make_model(source, "deepseek_v3", edit=_mtp_after_the_layers, num_nextn_predict_layers=1)
+    mlxq.quantize(source, {"*": 8, "@mtp": 6}, first, method="rtn")
+    head = (first / "mtp.weights").rename(first / name).read_bytes()
+    report = first / "mlxq-report.json"
+    report.write_text(report.read_text().replace("mtp.weights", name))
+    assert mlxq.verify(first, source=source).findings == []
+    mlxq.quantize(first, {"*": 8}, second, method="rtn")
+    assert (second / "mtp.weights").read_bytes() == head

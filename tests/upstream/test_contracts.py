@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from mlx_lm.models import cache, llama, rope_utils
 from models import BASE, make_model
+from transformers import PreTrainedTokenizerBase
 
 from mlxq.upstream import blas, lm, vlm
 from mlxq.upstream.graph import lazy_graph
@@ -37,8 +38,9 @@ def test_mlx_lm_finds_the_classes_of_a_type():
 
 
 def test_mlx_lm_wraps_a_tokenizer_with_the_given_stops(tmp_path):
-    tokenizer = lm.wrapped_tokenizer(make_model(tmp_path), [7, 9], False)
+    tokenizer = lm.wrapped_tokenizer(make_model(tmp_path), [7, 9], {}, False)
     assert {7, 9} <= set(tokenizer.eos_token_ids), "_load_tokenizer takes its stops otherwise"
+    assert isinstance(lm.inner_tokenizer(tokenizer), PreTrainedTokenizerBase), "TokenizerWrapper has changed"
 
 
 def test_yarn_rope_turns_by_its_private_periods():

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mlxq.exporting.writers.container import WRITERS
 from mlxq.exporting.writers.integers import MULTIPLE, block_list, joined_name
-from mlxq.exporting.writers.loaders import VLLM_BITS
+from mlxq.exporting.writers.loaders import VLLM_BITS, is_float_in_vllm
 from mlxq.exporting.writers.placement import Placement, Unit
 from mlxq.grid import GPTQ_BITS, Grid
 from mlxq.layout import ModuleInfo
@@ -44,10 +44,10 @@ def _change(asked: Grid, grid: Grid, name: str) -> str | None:
     return None
 
 
-def _joined_by_vllm(units: list[Unit]) -> list[tuple[str, ...]]:
+def _joined_by_vllm(units: list[Unit], architecture: str) -> list[tuple[str, ...]]:
     paths: dict[str, tuple[str, ...]] = defaultdict(tuple)
     for unit in units:
-        for joined in dict.fromkeys(map(joined_name, unit.layers)):
+        for joined in dict.fromkeys(joined_name(layer, architecture) for layer in unit.layers):
             paths[joined] += unit.paths
     return list(paths.values())
 
@@ -74,7 +74,14 @@ def constrain(plan: Plan, placement: Placement, format: str, vllm: bool) -> Plan
     for path, row in rows.items():
         if not row.grid:
             continue
-        if obstacle := _obstacle(row.module, units.get(path)):
+        obstacle = _obstacle(row.module, units.get(path))
+        if (
+            vllm
+            and not obstacle
+            and any(is_float_in_vllm(n, placement.architecture) for n in units[path].layers)
+        ):
+            obstacle = "vLLM takes it in floating point only"
+        if obstacle:
             remarks[f"Left unquantized in {name}, since {obstacle}"].append(path)
             rows[path] = Row(row.module, None, rule=row.rule)
             continue
@@ -84,7 +91,7 @@ def constrain(plan: Plan, placement: Placement, format: str, vllm: bool) -> Plan
         rows[path] = replace(row, grid=grid)
     wholes = {"the source": [unit.paths for unit in placement.units]}
     if vllm:
-        wholes["vLLM"] = _joined_by_vllm(placement.units)
+        wholes["vLLM"] = _joined_by_vllm(placement.units, placement.architecture)
     for where, layers in wholes.items():
         remark = f"One layer in {where}, so the finest format of its parts holds for all"
         for paths in (paths for paths in layers if len(paths) > 1):

@@ -3,13 +3,14 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
 from mlxq.exporting.writers import auto_round, gptq, integers
-from mlxq.exporting.writers.integers import Layers, block_list
+from mlxq.exporting.writers.integers import Layers, block_list, stored_name
 from mlxq.exporting.writers.placement import Placement, Unit
 from mlxq.grid import Grid
 from mlxq.output.shards import ShardWriter
@@ -42,15 +43,21 @@ class Container:
             if tensor.endswith(".weight") and len(entry.shape) == 2
         }
         in_scope = {n: layers.get(n) for n in matrices if layers.get(n) or block_list(n) in lists}
-        self.layers = Layers(in_scope, matrices, source.config["model_type"], has_tower(source.config))
+        self._stored_name = rename = partial(stored_name, architecture=source.config["model_type"])
+        self.layers = Layers(
+            {rename(name): grid for name, grid in in_scope.items()},
+            {rename(name): size for name, size in matrices.items()},
+            source.config["model_type"],
+            has_tower(source.config),
+        )
         self.entries: dict[str, Entry] = {}
         """The tensors as they are stored."""
         for tensor, entry in self._floats.items():
             layer = tensor.removesuffix(".weight")
             if grid := layers.get(layer):
-                self.entries |= {f"{layer}.{n}": e for n, e in self._parts(entry.shape, grid).items()}
+                self.entries |= {rename(f"{layer}.{n}"): e for n, e in self._parts(entry.shape, grid).items()}
             else:
-                self.entries[tensor] = entry
+                self.entries[rename(tensor)] = entry
 
     def _unstack(self, unit: Unit) -> None:
         for kind in ("weight", "bias"):
@@ -109,7 +116,7 @@ class Container:
         if grid := self._grids.get(path):
             yield from self._quantized(unit, [take_packed(solved, path, grid) for path in unit.paths])
         for kind in ("weight", "bias") if unit.unstacked else ():
-            if f"{next(iter(unit.layers))}.{kind}" in self.entries:
+            if self._stored_name(f"{next(iter(unit.layers))}.{kind}") in self.entries:
                 mx.eval(stack := solved.pop(f"{path}.{kind}"))
                 for layer, rows in self._placement.splitter(unit)([stack.reshape(*stack.shape[:2], -1)]):
                     yield f"{layer}.{kind}", rows if kind == "weight" else rows[:, 0]
@@ -120,7 +127,7 @@ class Container:
 
         def put(name: str, array: mx.array) -> None:
             nonlocal done
-            shards.write(name, array)
+            shards.write(self._stored_name(name), array)
             done += array.nbytes
             progress("Packing", done, total)
 
@@ -128,6 +135,6 @@ class Container:
             for name, array in self._tensors(unit, solved):
                 put(name, array)
         own = self._source.contents.load()
-        for name in [name for name in self.entries if name not in shards]:
+        for name in [n for n in own if (new := self._stored_name(n)) in self.entries and new not in shards]:
             mx.eval(array := own.pop(name))
             put(name, array)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlxq.exporting.writers.integers import FUSED, Layers, fields, pattern
+from mlxq.exporting.writers.integers import Layers, fields, joined_name, pattern
 from mlxq.source.tensors import GPTQ_SETTINGS_FILES
 from mlxq.version import __version__
 
@@ -11,11 +11,11 @@ SETTINGS_FILE = GPTQ_SETTINGS_FILES["gptq"]
 G_IDX = True
 
 
-def _key(name: str) -> str:
-    """A regex for one layer, which also matches the layer that vLLM joins it into."""
-    parent, _, leaf = name.rpartition(".")
-    joined = next((joined for joined, parts in FUSED.items() if parts[0] == leaf), None)
-    return rf"{pattern(parent)}\.(?:{leaf}|{joined})$" if joined else f"{pattern(name)}$"
+def _key(name: str, layers: Layers) -> str:
+    """A regex for one layer in each loader, which in vLLM may be the layer that it is joined into."""
+    joined = joined_name(name, layers.architecture)
+    names = [*layers.spellings(name), *[joined] * (layers.first_parts[joined] == name)]
+    return "|".join(dict.fromkeys(f"{pattern(one)}$" for one in names))
 
 
 def settings(layers: Layers) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def settings(layers: Layers) -> dict[str, Any]:
     if not layers.symmetric:
         # AutoRound's loader would take the zeros for the first version's. This key makes it refuse instead.
         block["meta"] = {"quantizer": [f"mlxq:{__version__}"]}
-    exceptions = {_key(name): grid for name, grid in layers.single_exceptions().items()}
+    exceptions = {_key(name, layers): grid for name, grid in layers.single_exceptions().items()}
     exceptions |= layers.expert_exceptions()
     if exceptions:
         block["dynamic"] = {

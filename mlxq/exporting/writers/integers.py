@@ -15,7 +15,7 @@ from mlxq.source.tensors import Entry
 MULTIPLE = 32
 """What a layer's outputs must be a multiple of, for its zeros to fill whole words at every width."""
 
-FUSED = {
+_FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
@@ -23,6 +23,30 @@ FUSED = {
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 """Layers that vLLM joins into one, under that one's name."""
+_FUSED_IN = {
+    "lfm2": {"w13": ("w1", "w3")},
+    "lfm2_moe": {"w13": ("w1", "w3")},
+    "internlm2": {"gate_up_proj": ("w1", "w3")},
+    "olmo_hybrid": {"in_proj_qkvz": tuple(f"linear_attn.{kind}_proj" for kind in "qkvg")},
+    "kimi_linear": {"in_proj_qkvgfab": ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj")},
+}
+"""Those that it joins in one architecture only."""
+
+_WITH_TOWER = {
+    "language_model.model.": "model.language_model.",
+    "language_model.lm_head": "lm_head",
+    **{part: f"model.{part}" for part in ("vision_tower.", "multi_modal_projector.")},
+}
+_QWEN_VL = {
+    **{f"model.{part}": f"model.language_model.{part}" for part in ("layers.", "embed_tokens", "norm")},
+    "visual.": "model.visual.",
+}
+_MOVED = {
+    **dict.fromkeys(("gemma3", "mistral3"), _WITH_TOWER),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), _QWEN_VL),
+    "nemotron_h": {"backbone.": "model."},
+}
+"""Loaders of quantized models look for layers before transformers has renamed them."""
 
 _IN_BLOCK = re.compile(r"(.+?)\.\d+(?=\.)")
 _EXPERT = re.compile(r"(.+?\.\d+)(?:\.\w+)*\.experts\.\d+\.(\w+)")
@@ -65,17 +89,27 @@ def pattern(name: str) -> str:
     return f"^{_WRAPPERS}{re.escape(re.sub(f'^{_WRAPPERS}', '', name))}"
 
 
+def stored_name(name: str, architecture: str) -> str:
+    """A tensor's name in the checkpoint: transformers' own if all loaders take that, else the source's."""
+    for old, new in _MOVED.get(architecture, {}).items():
+        if name.startswith(old):
+            return new + name.removeprefix(old)
+    return name
+
+
 def block_list(name: str) -> str | None:
     """The name of the list of blocks that a layer is in."""
     return match[1] if (match := _IN_BLOCK.match(name)) else None
 
 
-def joined_name(name: str) -> str:
+def joined_name(name: str, architecture: str) -> str:
     """The name of the one layer that vLLM makes of this one and its like, or else its own."""
     if _EXPERT.fullmatch(name):
         return name.rsplit(".", 2)[0]
-    parent, _, leaf = name.rpartition(".")
-    return next((f"{parent}.{joined}" for joined, parts in FUSED.items() if leaf in parts), name)
+    for joined, parts in (*_FUSED_IN.get(architecture, {}).items(), *_FUSED.items()):
+        if name.endswith(tuple(f".{part}" for part in parts)):
+            return f"{name.rpartition('.')[0]}.{joined}"
+    return name
 
 
 @dataclass(frozen=True)
@@ -117,14 +151,18 @@ class Layers:
                 found[match[1]][match[2]] = grid
         return found
 
-    def spellings(self, name: str) -> list[str]:
-        """A name, and the one that transformers gives it on loading, if that differs.
+    @cached_property
+    def first_parts(self) -> dict[str, str]:
+        """For each layer of vLLM's, the first of those that it is made of."""
+        return {joined_name(name, self.architecture): name for name in reversed(list(self.grids))}
 
-        It moves the language model of a multimodal checkpoint, such as Gemma 3's, to `model.language_model`.
-        """
+    def spellings(self, name: str) -> list[str]:
+        """A name, and the one that transformers gives it on loading, if that differs."""
         bare = re.sub(f"^{_WRAPPERS}", "", name)
-        moved = bare if bare == "lm_head" else f"model.language_model.{bare}"
-        return [name, moved] if self.multimodal and moved != name else [name]
+        moved = f"model.language_model.{bare}" if self.multimodal and bare != "lm_head" else name
+        if self.architecture == "laguna":
+            moved = moved.replace(".shared_expert.", ".shared_experts.")
+        return list(dict.fromkeys([name, moved]))
 
     def single_exceptions(self) -> dict[str, Grid | None]:
         """By name, the heads and the layers that depart from the default, but for experts."""

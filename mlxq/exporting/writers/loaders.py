@@ -12,7 +12,25 @@ from mlxq.wording import argument
 
 VLLM_BITS = {"gptq": (4, 8), "auto-round": GPTQ_BITS}
 
+TRIED = (
+    *("llama", "qwen3_moe", "deepseek_v3", "glm4_moe", "granitemoe", "mixtral", "gpt_oss", "qwen3_next"),
+    *("qwen3_5_moe", "gemma3", "gemma4", "mistral3", "qwen2_5_vl", "llama4", "qwen2", "phi3"),
+    *("nemotron_h", "laguna", "kimi_k25"),
+)
+"""The architectures whose exports `scripts/check_exports.py` loads."""
+_TRIED_WITH = {
+    ("auto-round", "transformers"): "transformers 5.27.1 and auto-round 0.16.1",
+    ("gptq", "transformers"): "transformers 5.27.1, optimum 2.3.1 and GPTQModel 7.7.0",
+    ("gptq", "GPTQModel"): "GPTQModel 7.7.0",
+}
+
 _INTERLEAVED = "it mixes up the gate and up projections of this architecture's experts"
+
+
+def is_float_in_vllm(layer: str, architecture: str) -> bool:
+    """Whether vLLM builds this layer without looking at the quantization."""
+    plain_head = architecture in ("qwen3_next", "falcon_h1", "mamba2", "phimoe")
+    return layer.endswith((".indexer.wk", ".indexer.weights_proj")) or (plain_head and layer == "lm_head")
 
 
 def _vllm(layers: Layers, widths: tuple[int, ...]) -> Iterator[str]:
@@ -22,9 +40,10 @@ def _vllm(layers: Layers, widths: tuple[int, ...]) -> Iterator[str]:
         yield f"it has kernels for {' or '.join(map(str, odd))} bits only in the auto-round format"
     if not layers.symmetric:
         yield "it takes only symmetric weights"
-    firsts: dict[str, str] = {}
     for name, grid in layers.grids.items():
-        if grid != layers.grids[first := firsts.setdefault(joined_name(name), name)]:
+        if grid and is_float_in_vllm(name, layers.architecture):
+            yield f"it takes {name} in floating point only"
+        if grid != layers.grids[first := layers.first_parts[joined_name(name, layers.architecture)]]:
             yield f"it joins {first} and {name} into one layer, and their formats differ"
 
 
@@ -46,9 +65,6 @@ def _gptqmodel(layers: Layers) -> Iterator[str]:
         yield "it needs gate_up_proj as two layers"
     if layers.architecture.startswith("gemma4") and layers.experts:
         yield "it does not read this architecture's experts one by one"
-    moved = any(name.startswith(("language_model.model.", "model.layers.")) for name in layers.grids)
-    if layers.multimodal and moved and layers.architecture != "llama4":
-        yield "it looks for this model's layers under model.language_model, which is not the source's name"
     if layers.architecture == "glm4_moe":
         yield "version 7.7 cannot run this architecture's router under transformers 5.27"
 
@@ -73,6 +89,15 @@ def obstacles(format: str, layers: Layers) -> dict[str, str | None]:
         else {"transformers": _auto_round(layers)}
     ) | {"vLLM": _vllm(layers, VLLM_BITS[format])}
     return {loader: next(reasons, None) for loader, reasons in found.items()}
+
+
+def tried_with(format: str, architecture: str) -> dict[str, str]:
+    """The versions of each loader that has been run on this format and architecture."""
+    return {
+        loader: tools
+        for (kind, loader), tools in _TRIED_WITH.items()
+        if kind == format and architecture in TRIED
+    }
 
 
 def loader_notes(format: str, layers: Layers) -> list[str]:

@@ -46,6 +46,7 @@ class Placement:
     """`units` has each module of the text model that can go back. Embeddings are no linear layers."""
 
     def __init__(self, source: Source, layout: Layout) -> None:
+        self.architecture: str = source.config["model_type"]
         entries, origins = source.contents.entries, source.origins
         sharing: dict[tuple[str, ...], list[ModuleInfo]] = defaultdict(list)
         for module in layout.modules:

@@ -2,8 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from mlxq.output.card.markdown import code, python, shell, text
 from mlxq.output.report import Report
@@ -41,19 +40,22 @@ def export_usage(report: Report, repo: str | None, flags: str) -> Iterator[str]:
     yield f"On a Mac, {code(f'mlxq quantize {shlex.quote(model)}{flags}')} carries these codes over to MLX."
 
 
-def export_runtimes(report: Report, config: Mapping[str, Any]) -> list[tuple[str, str, str]]:
-    """Each runtime, whether it should load the checkpoint and why not, and how that is known."""
-    known = f"Should, if it knows {code(config.get('model_type'))}"
-    rows = [
-        (
-            text(loader),
-            f"No: {text(why)}" if why else known,
-            "read from its source, not run" if loader == "vLLM" else "tried with such widths in other models",
-        )
-        for loader, why in report["export"]["loaders"].items()
-    ]
+def _row(loader: str, obstacle: str | None, tools: str | None) -> tuple[str, str, str]:
+    run = f"run with {text(tools)}, on a small model of this architecture" if tools else None
+    if obstacle:
+        other = "read from its source" if loader == "vLLM" else "run on other models"
+        return text(loader), f"Will not load: {text(obstacle)}", run or other
+    return (text(loader), "Loads", run) if run else (text(loader), "Not tried", "no obstacle is known")
+
+
+def export_runtimes(report: Report) -> list[tuple[str, str, str]]:
+    """Each runtime, whether it loads the checkpoint and why not, and how that is known."""
+    export = report["export"]
     return [
-        *rows,
-        ("mlxq", "Yes", "mlxq reads back each code that it exports"),
-        ("mlx-lm, LM Studio, Ollama", "No: convert it with `mlxq quantize` first", "not run"),
+        *(
+            _row(loader, why, export.get("tried", {}).get(loader))
+            for loader, why in export["loaders"].items()
+        ),
+        ("mlxq", "Loads", "it reads back each code that it exports"),
+        ("mlx-lm, LM Studio, Ollama", "Not tried. `mlxq quantize` converts it for them", ""),
     ]

@@ -7,12 +7,12 @@ from typing import Any
 from mlxq.output.card.markdown import code, shell, table
 from mlxq.output.report import Report
 from mlxq.source.architecture import needs_vlm
-from mlxq.source.tensors import MTP_FILE, TOWERS_FILE
+from mlxq.source.tensors import MTP_FILES, TOWERS_FILE
 
 _PARTS = {
-    "vision": ("Vision tower", "Reading images", TOWERS_FILE),
-    "audio": ("Audio tower", "Hearing audio", TOWERS_FILE),
-    "mtp": ("MTP head", "Speculative decoding", MTP_FILE),
+    "vision": ("Vision tower", "Reading images", (TOWERS_FILE,)),
+    "audio": ("Audio tower", "Hearing audio", (TOWERS_FILE,)),
+    "mtp": ("MTP head", "Speculative decoding", MTP_FILES),
 }
 
 
@@ -31,11 +31,19 @@ def parts_section(report: Report, config: Mapping[str, Any], repo: str | None, f
     if not (parts := report.get("parts")):
         return
     rows = []
-    for role, (name, use, file) in _PARTS.items():
+    for role, (name, use, files) in _PARTS.items():
         if role in parts:
             bits = sorted({module["bits"] for module in report["modules"].values() if module["role"] == role})
             stored = f"{', '.join(map(str, bits))} bits" if bits else "as in the source"
-            rows.append([name, use, stored, f"{parts[role] / 1e6:,.1f} MB", code(file)])
+            rows.append(
+                [
+                    name,
+                    use,
+                    stored,
+                    f"{parts[role] / 1e6:,.1f} MB",
+                    code(next((name for name in files if name in report["files"]), files[0])),
+                ]
+            )
     yield "## Beyond text"
     yield table(["Part", "For", "Weights", "Size", "File"], rows)
     if not needs_vlm(dict(config)):
@@ -48,12 +56,13 @@ def part_runtimes(report: Report) -> Iterator[tuple[str, str, str]]:
     """Rows for the table of runtimes."""
     parts, tried = report.get("parts", {}), report["versions"].get("mlx-vlm")
     if tried:
-        yield "mlx-vlm", "Yes, with its towers", f"mlxq loaded the folder with mlx-vlm {code(tried)}"
+        yield "mlx-vlm", "Loads, with its towers", f"run on this folder, with mlx-vlm {code(tried)}"
     elif parts.keys() - {"mtp"}:
-        yield "mlx-vlm", "Unknown", "it was not installed, or could not load the source either"
+        yield "mlx-vlm", "Not tried", "it was not installed, or could not load the source either"
     if "mtp" in parts:
         yield (
-            "MTPLX, and mlx-vlm's MTP drafters",
-            f"Should find the head in {code(MTP_FILE)}, if they know the architecture",
-            "read from their source",
+            "MTPLX",
+            "Will not use the MTP head: it takes none from a file of its own",
+            "read from its bug reports",
         )
+        yield "mlx-vlm's MTP drafters", "Not tried", "they need the head under the name `mtp.safetensors`"

@@ -181,7 +181,7 @@ def card_body(
     """`repo` is where the folder is published; without it, commands are for the folder itself."""
     flags = " --trust-remote-code" if config.get("model_file") else ""
     if "export" in report:
-        usage, runtimes = [*export_usage(report, repo, flags)], export_runtimes(report, config)
+        usage, runtimes = [*export_usage(report, repo, flags)], export_runtimes(report)
     else:
         usage = [*_usage(report, config, repo, flags), *parts_section(report, config, repo, flags)]
         runtimes = runtime_rows(report, config)

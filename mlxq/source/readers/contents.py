@@ -38,7 +38,11 @@ _READERS: dict[str, Callable[[QuantConfig, Headers], dict[str, Encoded]]] = {
     "mxfp4": fp4.read,
     "mxfp8": fp8.read,
 }
-_ALIASES = {"auto_round": "auto-round", "intel/auto-round": "auto-round", "modelopt_fp4": "modelopt"}
+_ALIASES = {
+    **dict.fromkeys(("auto_round", "intel/auto-round"), "auto-round"),
+    **dict.fromkeys(("modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"), "modelopt"),
+    "fbgemm_fp8": "fp8",
+}
 _BLOCKS = ("quantization", "quantization_config", "compression_config")
 _SETTINGS_FILES = {
     "quantize_config.json": "gptq",
@@ -49,7 +53,7 @@ _SETTINGS_FILES = {
 _ACTIVATION_PARTS = (
     *(".input_scale", ".input_global_scale", ".input_zero_point", ".output_scale", ".output_zero_point"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point", "activation_scale"),
-    *(".k_bias", ".v_bias"),
+    *(".k_bias", ".v_bias", ".input_scale_ub"),
 )
 """They quantize activations and the KV cache, which MLX runs in floating point."""
 _CODES = (".qweight", ".weight_packed", ".weight_scale", "_scale_inv")
@@ -103,6 +107,7 @@ class Contents:
         shapes: Callable[[], Mapping[str, tuple[int, ...]]] = dict,
     ) -> None:
         self._location, self._config, self._shapes = location, config, cache(shapes)
+        self._zeros: list[str] = []
         manifest = find_manifest(location.folder, location.files)
         self._export = Exported(location, manifest, self._shapes) if manifest else None
         self._settings = None if manifest else _settings(location, config)
@@ -143,7 +148,7 @@ class Contents:
                 mx.eval(values := small.pop(name, None))
                 return values
 
-            headers = Headers(folder, self.stored, peek, self._shapes)
+            headers = Headers(folder, self.stored, peek, self._shapes, self._config)
             try:
                 self.encoded = _READERS[self._settings["quant_method"]](self._settings, headers)
             except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
@@ -205,6 +210,22 @@ class Contents:
             self._location.fetch(self.files)
             if not self._checked:
                 self._read()
+            self._check_zeros()
+
+    def require_zeros(self, names: list[str]) -> None:
+        """Stop unless these biases are all zero: now, or as soon as they are downloaded."""
+        self._zeros = names
+        if self.on_disk(names):
+            self._check_zeros()
+
+    def _check_zeros(self) -> None:
+        mx.eval(biases := self._stored(self._zeros))
+        if wrong := [name for name, bias in biases.items() if bias.any()]:
+            raise MlxqError(
+                f"{self._location.folder}: {wrong[0]} is not zero, and config.json gives that layer no bias. "
+                "Check that both come from the same model."
+            )
+        self._zeros = []
 
     def _stored(self, names: Iterable[str]) -> dict[str, mx.array]:
         if self._export:

@@ -49,6 +49,8 @@ class Headers:
     """The values of a small tensor, or None if its shard is not downloaded yet."""
     shapes: Callable[[], Mapping[str, tuple[int, ...]]]
     """The architecture's own parameters, or nothing if it is unknown."""
+    config: QuantConfig
+    """The whole of config.json."""
 
     def stems(self, suffix: str) -> list[str]:
         return [name.removesuffix(suffix) for name in self.entries if name.endswith(suffix)]

@@ -1,5 +1,7 @@
 """FP8 (E4M3) weights, with a scale for each block, row or tensor."""
 
+from typing import Any
+
 import mlx.core as mx
 
 from mlxq.grid import Grid
@@ -29,15 +31,56 @@ def read(settings: QuantConfig, headers: Headers) -> dict[str, Encoded]:
     # Both kinds of checkpoint call their scales `weight_scale_inv`, and only GPTQModel's are inverses.
     divides = bool(settings.get("weight_scale_semantics") or settings.get("weight_scale_method"))
     blocks = [block or default for block in module_setting(settings, "", "weight_block_size")]
-    found = {}
+    found = (
+        _blocked_by_head(headers, blocks[0]) if headers.config.get("model_type") == "mimo_v2_flash" else {}
+    )
     for name, entry in headers.entries.items():
-        if entry.dtype == "F8_E4M3":
-            names = (f"{name}_scale_inv", f"{name}_scale", f"{name.removesuffix('.weight')}.scale")
+        plain_scale = f"{name.removesuffix('.weight')}.scale"
+        if entry.dtype == "F8_E4M3" and name not in found:
+            names = (f"{name}_scale_inv", f"{name}_scale", plain_scale)
             scale = next((n for n in names if n in headers.entries), names[0])
             found[name] = weight(headers, name, scale, blocks, powers, divides)
-        elif entry.dtype in ("I8", "U8") and name.endswith(".weight"):  # DeepSeek V4's routed experts
-            if (scale := f"{name.removesuffix('.weight')}.scale") in headers.entries:
-                found[name] = fp4.mxfp4(headers, name, scale)
+        elif entry.dtype in ("I8", "U8") and plain_scale in headers.entries:  # DeepSeek V4's routed experts
+            found[name] = fp4.mxfp4(headers, name, plain_scale)
+    return found
+
+
+def _with_rows(
+    name: str, shape: tuple[int, ...], scales: tuple[str, ...], rows: list[int], wide: int
+) -> Encoded:
+    """A weight whose rows take these `rows` of the `scales`, joined."""
+
+    def decode(tensors: Tensors) -> mx.array:
+        joined = mx.concatenate([tensors[scale] for scale in scales]).astype(mx.float32)
+        return mx.from_fp8(tensors[name], mx.float32) * spread(joined[mx.array(rows)], wide, shape[1])
+
+    return Encoded("FP8 in blocks by head", shape, (name, *scales), decode)
+
+
+def _blocked_by_head(headers: Headers, block: Any) -> dict[str, Encoded]:
+    """MiMo-V2-Flash's keys and values, which were quantized as one matrix for each head, keys first.
+
+    The keys' scales hold each block that starts among the keys, so the first values use one of those.
+    """
+    found = {}
+    for attention in headers.stems(".k_proj.weight_scale_inv"):
+        (high, wide), names = block, [f"{attention}.{kind}_proj.weight" for kind in "kv"]
+        scales = tuple(f"{name}_scale_inv" for name in names)
+        keys, values = (headers.need(name, ("F8_E4M3",), 2) for name in names)
+        counts = [headers.need(scale, FLOATS, 2)[0] for scale in scales]
+        if counts[0] == ceil_div(keys[0], high):
+            continue
+        heads = keys[0] // (key_rows := headers.config["head_dim"])
+        own = ceil_div(key_rows, high)
+        later = ceil_div(rows := key_rows + values[0] // heads, high) - own
+        if counts != [heads * own, heads * later]:
+            raise headers.damaged(scales[0], "fits neither blocks of the whole matrix nor blocks by head")
+        for name, shape, span in zip(
+            names, (keys, values), (range(key_rows), range(key_rows, rows)), strict=True
+        ):
+            places = ((head, row // high) for head in range(heads) for row in span)
+            numbers = [h * own + b if b < own else counts[0] + h * later + b - own for h, b in places]
+            found[name] = _with_rows(name, shape, scales, numbers, wide)
     return found
 
 
@@ -67,6 +110,10 @@ def weight(
         stored = (1,) * len(shape)
     elif stored == shape[:-1]:
         stored = (*stored, 1)
+    elif (
+        len(stored) == len(shape) + 2 and stored[-3] == stored[-1] == 1
+    ):  # ModelOpt keeps an axis for each block
+        stored = (*stored[:-3], stored[-2])
     if len(shape) < 2 or len(stored) != len(shape) or stored[:-2] not in (shape[:-2], (1,) * len(shape[:-2])):
         raise headers.damaged(scale, f"does not fit a weight of shape {list(shape)}")
     rows, columns = shape[-2:]

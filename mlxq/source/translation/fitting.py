@@ -17,6 +17,7 @@ from mlxq.source.architecture import model_builder, sanitize
 from mlxq.source.facts import Config, text_config
 from mlxq.source.translation import names
 from mlxq.source.translation.differences import Difference, differences
+from mlxq.source.translation.misfits import Misfit
 from mlxq.source.translation.names import Shapes, TensorRule, Tensors
 from mlxq.source.translation.settings import TIE, Resolved, fields_read, resolve, respell, retyped, with_tie
 from mlxq.source.translation.ties import Same, Tie, ties
@@ -48,6 +49,8 @@ class Translation:
     """Parameters that mlx-lm has and the checkpoint's model lacks. A bias gets zeros, a weight ones."""
     notes: tuple[str, ...] = ()
     differences: tuple[Difference, ...] = ()
+    spare_biases: bool = False
+    """Whether a bias with no place in the model is left out. AutoGPTQ gives every layer one, of zeros."""
 
     def correct(self, model: nn.Module) -> nn.Module:
         """`model`, newly built by mlx-lm, changed to compute what transformers does."""
@@ -67,7 +70,8 @@ class Translation:
         last = max(names.block_of(name) or 0 for name in shapes)
         for name in weights.keys() - shapes.keys():
             beyond = predicts and (names.block_of(name) or 0) > last
-            if beyond or _LEFTOVERS.search(name) or names.OTHER_PARTS.search(name):
+            spare = self.spare_biases and name.endswith(".bias")
+            if beyond or spare or _LEFTOVERS.search(name) or names.OTHER_PARTS.search(name):
                 del weights[name]
         for name, shape in shapes.items():
             if name in weights:
@@ -78,18 +82,6 @@ class Translation:
                 dtype = weights.get(name.rpartition(".")[0] + ".weight", weights[next(iter(weights))]).dtype
                 weights[name] = mx.full(shape, name.endswith("weight"), dtype)
         return weights
-
-
-def _misfits(weights: Tensors, shapes: Shapes) -> list[str]:
-    return [
-        *(f"{name} is missing" for name in shapes if name not in weights),
-        *(f"mlx-lm's model has no place for {name}" for name in weights if name not in shapes),
-        *(
-            f"{name} is {list(array.shape)} where {list(shapes[name])} is expected"
-            for name, array in weights.items()
-            if shapes.get(name, array.shape) != array.shape
-        ),
-    ]
 
 
 class Translator:
@@ -117,14 +109,14 @@ class Translator:
             return _shapes(self.build(respell(self._config, self._fields, None)[0]))
         return _shapes(self.build(respell(self._config, self._fields, self._resolved)[0]))
 
-    def translate(self, tensors: Tensors, same: Same, from_mlx: bool) -> Translation:
+    def translate(self, tensors: Tensors, same: Same, format: str | None) -> Translation:
         """`tensors` are placeholders under the checkpoint's names.
 
         Absent keys take transformers' defaults, except in a folder that was written for mlx-lm.
         """
-        from_mlx = from_mlx or any(map(_MLX_NAMES.search, tensors))
+        from_mlx = format == "mlx" or any(map(_MLX_NAMES.search, tensors))
         readings = [self._resolved, None][:: -1 if from_mlx else 1] if self._resolved else [None]
-        failures: list[tuple[float, str]] = []
+        failures: list[Misfit] = []
         unbuilt: list[MlxqError] = []
         for resolved in readings:
             config, used = respell(self._config, self._fields, resolved)
@@ -139,17 +131,18 @@ class Translator:
                         f"{self._folder}: the architecture {config['model_type']!r} has no language model "
                         f"that runs by itself. Use {command('export')}, which needs no architecture."
                     )
+                candidate = replace(candidate, spare_biases=format == "gptq")
                 try:
-                    misfits = _misfits(candidate.weights(model, tensors), _shapes(model))
+                    misfit = Misfit.between(candidate.weights(model, tensors), _shapes(model))
                 except Exception as error:  # sanitize() counts on names and shapes that are not there
-                    failures.append((math.inf, summary(error)))
+                    failures.append(Misfit(_shapes(model), error=summary(error)))
                     continue
-                if not misfits:
+                if not misfit.count:
                     if resolved is None and self._resolved and not from_mlx:
                         self._unresolved = "with its defaults the weights do not fit"
                     found = self._differences(config, model, tensors)
                     return replace(candidate, notes=self._notes(candidate, found), differences=found)
-                failures.append((len(misfits), "; ".join(misfits[:3]) + "; and more" * (len(misfits) > 3)))
+                failures.append(misfit)
         if not failures:
             raise unbuilt[0]
         if kinds := [k for k in self._stated.get("architectures") or () if "Classification" in str(k)]:
@@ -157,12 +150,7 @@ class Translator:
                 f"{self._folder} is a classifier ({kinds[0]}), and mlx-lm runs only models that write text. "
                 f"Use {command('export')}, which needs no architecture."
             )
-        cause = min(failures, key=lambda failure: failure[0])[1]
-        lacking = "; if they do, mlx-lm cannot run this variant" if cause.startswith("mlx-lm") else ""
-        raise MlxqError(
-            f"The weights in {self._folder} do not fit its config.json: {cause}. "
-            f"Check that both come from the same model{lacking}."
-        )
+        raise min(failures, key=lambda misfit: misfit.count).refusal(self._folder, self._stated, self._fields)
 
     def _candidates(
         self, config: Config, used: set[str], resolved: Resolved | None, tensors: Tensors, same: Same
