@@ -2,7 +2,7 @@
 
 transformers builds, runs and saves each model. Its logits are compared with mlx-lm's for the source as mlxq
 reads it, and for mlxq's 8-bit folder as stock mlx-lm loads it, or where that is known to be wrong, as
-mlxq does. Then the model is calibrated and searched.
+mlxq does. Then the model is calibrated and searched, and a MoE is run with one slot a layer for its experts.
 Needs the extra `reference`. Exits with 1 if anything crashes, or differs with no notice.
 
     python scripts/check_architectures.py --quick
@@ -19,7 +19,7 @@ import tempfile
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -35,8 +35,10 @@ from mlx_lm.models.cache import make_prompt_cache
 from reference_models import TOKENS, VARIANTS, model_types, other_settings, save_reference
 
 import mlxq
+from mlxq.runtime.experts import DiskExperts, stored_experts
 from mlxq.source.checkpoint import Source
 from mlxq.source.opening import open_model
+from mlxq.source.survey import is_expert_stack
 from mlxq.wording import summary
 
 QUICK = (
@@ -44,7 +46,7 @@ QUICK = (
     *("gemma4", "phi3", "granitemoehybrid", "glm4_moe", "deepseek_v3", "gpt_oss", "olmo3", "lfm2_moe"),
     *("exaone4", "cohere2", "nemotron_h"),
 )
-STEPS = ("float", "8 bits", "calibrated", "search")
+STEPS = ("float", "8 bits", "calibrated", "search", "on disk")
 BITS = {"8 bits": 8, "calibrated": 6}
 TOLERANCE = 0.003
 """Of the median over positions of the logits' relative error, beyond twice what MLX's own rounding costs."""
@@ -92,6 +94,34 @@ def rounding_error(source: Path, bits: int, group: int) -> float:
             packed = mx.quantize(module.weight, group, bits)
             module.weight = mx.dequantize(*packed, group_size=group, bits=bits)
     return logit_error(model, exact)
+
+
+def steps_of(model: nn.Module) -> np.ndarray:
+    """The logits of a prompt and of a reply, alone and in a batch."""
+    found = []
+    for rows in (mx.array(TOKENS)[:, :16], mx.array(TOKENS)[:, :32].reshape(2, 16)):
+        cache = make_prompt_cache(model)
+        found += [model(part, cache=cache).flatten() for part in mx.split(rows, [13, 14, 15], 1)]
+    return np.array(mx.concatenate(found))
+
+
+def check_on_disk(source: Path) -> Outcome | None:
+    """Whether the fewest slots give the logits of the resident model. None for a model with no experts."""
+    if not any(map(is_expert_stack, Source(source).build().modules())):
+        return None
+    with tempfile.TemporaryDirectory() as scratch:
+        mlxq.quantize(source, output=(output := Path(scratch, "output")), bits=8, method="rtn")
+        opened = open_model(output, None, False)
+        expected, model = steps_of(opened.lazy.load()), opened.lazy.load()
+        if not (experts := DiskExperts(opened, model, stored_experts(model))).sizes:
+            return Outcome(
+                "resident", "Its experts are not in mlx-lm's switch layers, so they stay in memory."
+            )
+        experts.attach()
+        with closing(experts):
+            experts.resize(0)
+            error = float(np.abs(steps_of(model) - expected)[np.isfinite(expected)].max())
+    return Outcome("same" if error <= 1e-4 else "FAILS", "", error)
 
 
 def run_step(step: str, source: Path, reference: np.ndarray, output: Path) -> float:
@@ -151,7 +181,10 @@ def check_type(model_type: str, steps: list[str], variants: list[str], models: P
         if reference is None:
             continue
         for step in steps if variant == VARIANTS[0] else [s for s in steps if s in ("float", "8 bits")]:
-            outcome = check(step, folder, reference)
+            if not (
+                outcome := check_on_disk(folder) if step == "on disk" else check(step, folder, reference)
+            ):
+                continue
             print(f"{model_type:22}{variant:12}{step:12}{outcome.kind:9}{outcome.error:7.4f}", outcome.detail)
             column = variant if step in ("float", "8 bits") else step
             if column not in outcomes or outcomes[column].kind == "same" or outcome.kind == "FAILS":
@@ -194,7 +227,7 @@ def add_result(path: Path, model_type: str, outcomes: dict[str, Outcome]) -> Non
 
 
 def table(results: dict[str, dict[str, Outcome]]) -> str:
-    columns = [*VARIANTS, "calibrated", "search"]
+    columns = [*VARIANTS, "calibrated", "search", "on disk"]
     rows = [["model type", *columns, "what mlxq says"], ["---"] * (len(columns) + 2)]
     for model_type, outcomes in results.items():
         words = defaultdict(lambda: "", {column: outcome.kind for column, outcome in outcomes.items()})

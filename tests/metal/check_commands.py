@@ -12,6 +12,7 @@ import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 from urllib.request import Request, urlopen
 
 sys.path.insert(1, str(Path(__file__).parents[1]))
@@ -24,6 +25,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from foreign_checkpoints import fp8, gptq, make_pair
 from models import make_model
+from on_disk import slots_for
 from standin_hub import standin_hub
 
 import mlxq
@@ -99,12 +101,19 @@ def check_model(source):
     run("quantize", "calibrated", "--bits", 2, "--method", "rtn", "-o", "again")
     run("export", source, "--format", "tq4_1s", "-o", "tq")
     run("export", source, "--format", "int8", "-o", "int8")
-    run("export", source, "--format", "gptq", "--bits", 4, "-o", "exported", *FEW)
+    with patch("mlxq.exporting.gptq_sink.require_loader"):  # none takes gpt-oss
+        run("export", source, "--format", "gptq", "--bits", 4, "-o", "exported", *FEW)
     run("verify", "exported")
     run("inspect", "exported")
     for folder in (source, "calibrated", "tq", "exported"):
         use(folder)
     serve("calibrated")
+    Path("schema.json").write_text('{"type": "boolean"}')
+    run("generate", "calibrated", "--prompt", "hi", "--max-tokens", 6, "--json-schema", "schema.json")
+    if mlxq.plan(source, "4bit").layout.has_experts:
+        with slots_for(0.3):
+            use("calibrated")
+            serve("calibrated")
 
 
 def check_foreign(root):
@@ -114,6 +123,16 @@ def check_foreign(root):
         run("quantize", source, "--bits", 4, "-o", f"from-{name}", *FEW)
         run("verify", f"from-{name}", "--source", source)
         run("eval", f"from-{name}", source, "--source", source, "--windows", 1)
+    run(
+        "quantize",
+        make_model(root / "half", dtype=mx.float16),
+        "--bits",
+        8,
+        "--method",
+        "rtn",
+        "-o",
+        "halves",
+    )
     publish(root / "from-gptq")
     layers = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 1))
     mlxq.quantize_module(layers, {"*": {"bits": 3, "group_size": 32}}, [mx.random.normal((99, 64))])

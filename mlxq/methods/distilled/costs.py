@@ -14,12 +14,12 @@ class TrainingCostModel(CostModel):
     def _student(self) -> int:
         return self.plan.nbytes - sum(self.plan.part_bytes.values())
 
-    def writing_cost(self, budget: Budget, cache_bytes: int) -> Cost:
-        """The quantized model writes the text. One window's KV cache takes `cache_bytes`."""
+    def writing_cost(self, budget: Budget, written: int, cache_bytes: int) -> Cost:
+        """The quantized model writes some tokens of the text. One window's KV cache takes `cache_bytes`."""
         at_once, caches = sampling_sizes(cache_bytes, budget)
-        windows = min(at_once, -(-self.tokens // self._window))
+        windows = min(at_once, -(-written // self._window))
         memory = self._student + windows * (caches / at_once + 6 * FLOAT * self._words)
-        flops = 2 * self.tokens * (self._active + self._words * self._width)
+        flops = 2 * written * (self._active + self._words * self._width)
         return Cost(self._with_cache(budget, memory), 0, flops)
 
     def labelling_cost(self, budget: Budget) -> Cost:

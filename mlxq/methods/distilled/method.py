@@ -168,9 +168,13 @@ class Distilled(Calibrated):
             return []
         count = self._training_text.tokens if exact else self.training_tokens
         model = TrainingCostModel(self.plan, self.request.source.config, count)
+        if exact:
+            written = self._training_text.written_tokens
+        else:  # the user's own text is not read yet
+            written = count if self.request.calibration else max(0, count - tokens.BUNDLED_TOKENS)
         return [
             *phases,
-            partial(model.writing_cost, cache_bytes=self._cache_bytes),
+            *[partial(model.writing_cost, written=written, cache_bytes=self._cache_bytes)] * bool(written),
             model.labelling_cost,
             model.training_cost,
         ]
