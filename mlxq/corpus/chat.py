@@ -97,7 +97,8 @@ def _forms(messages: list[Message], tools: Tools, template: str) -> Iterator[tup
         openings.append(lambda given: [{"role": "system", "content": ""}, *given])
     if any(message["role"] == "system" for message in messages[1:]):
         openings.append(_one_system)
-    return product(calls, openings, [list, _content_in_parts])
+    contents: list[_Change] = [list, _content_in_parts]
+    return product(calls, openings, contents)
 
 
 def _variations(messages: list[Message], tools: Tools) -> Iterator[tuple[str, list[Message], Tools]]:

@@ -60,7 +60,7 @@ def render(document: Document, tokenizer: Any) -> str:
     """The document as the model would see it. Raises TemplateError if the template takes it in no form."""
     if "text" in document:
         return document["text"]
-    if not tokenizer.has_chat_template:
+    if not (tokenizer.has_chat_template and document["messages"]):
         return _plain(_transcript(document))
     try:
         return _through_template(document["messages"], document["tools"], tokenizer)

@@ -52,7 +52,9 @@ class Sampling:
     def changed(self, given: Mapping[str, Any]) -> "Sampling":
         """With those of the `given` values that are fields, and are not None."""
         own = {name: value for name, value in given.items() if name in vars(self) and value is not None}
-        recent = {"repetition_context_size": RECENT_TOKENS} if "repetition_penalty" in own else {}
+        recent: dict[str, Any] = (
+            {"repetition_context_size": RECENT_TOKENS} if "repetition_penalty" in own else {}
+        )
         return replace(self, **recent | own)
 
     def sampler(self, random: Random, stops: Sequence[int]) -> Callable[[mx.array], mx.array]:
@@ -106,8 +108,11 @@ def default_sampling(generation: Mapping[str, Any], settings: Settings) -> Sampl
     """The settings of a model's generation_config.json, and over them the user's."""
     own: dict[str, Any] = {"temp": 1.0} if generation.get("do_sample") else {}
     for key, (name, largest) in _OWN_SETTINGS.items():
-        if type(value := generation.get(key)) in (int, float) and -1 <= value <= largest:
+        value: Any = generation.get(key)
+        if type(value) in (int, float) and -1 <= value <= largest:
             own[name] = max(0, int(value) if name == "top_k" else value)
         elif value is not None:
             notice(f"Ignoring {key} in generation_config.json, which cannot be {value!r}.")
-    return Sampling(**own | ({"temp": 0.0} if generation.get("do_sample") is False else {})).changed(settings)
+    if generation.get("do_sample") is False:
+        own["temp"] = 0.0
+    return Sampling(**own).changed(settings)

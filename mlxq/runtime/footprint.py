@@ -46,7 +46,8 @@ class Footprint:
         self._model, self._config, self._on_cpu = model, text_config(config), on_cpu
         self._caches = self._after(2)
         stored = next(a for _, a in tree_flatten(model.parameters()) if mx.issubdtype(a.dtype, mx.floating))
-        self._itemsize, self._widening = (4, 4 // stored.itemsize) if on_cpu else (stored.itemsize, 1)
+        self._itemsize: int = 4 if on_cpu else stored.itemsize
+        self._widening: int = self._itemsize // stored.itemsize
         self._block_outputs = self._widest_block()
 
     def _after(self, *steps: int) -> list[Any]:

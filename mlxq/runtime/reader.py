@@ -34,7 +34,7 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
 
 
 def _fill(descriptor: int, offset: int, out: np.ndarray) -> None:
-    while (count := os.preadv(descriptor, [out], offset)) < len(out):
+    while (count := os.preadv(descriptor, [out.data], offset)) < len(out):
         if not count:
             raise OSError("it is cut short")
         offset, out = offset + count, out[count:]

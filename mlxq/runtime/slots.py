@@ -107,7 +107,7 @@ class Slots:
         needed[chosen] = True
         missing = np.flatnonzero(needed & (self._slot_of == _EMPTY))
         self.traffic.tokens += len(chosen)
-        self.traffic.needed += np.count_nonzero(needed)
+        self.traffic.needed += int(needed.sum())
         self.traffic.missed += len(missing)
         self.traffic.nbytes += len(missing) * self.sizes.expert_bytes
         return needed, missing

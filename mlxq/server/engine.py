@@ -128,7 +128,8 @@ class _Single:
         assert self._current
         job, *_, steps = self._current
         with suppress(_AbandonedError):
-            yield job, *next(steps)[:2]
+            token, logprobs, *_ = next(steps)
+            yield job, token, logprobs
 
     def remove(self, job: Job) -> None:
         assert self._current

@@ -13,6 +13,7 @@ from models import contents, make_model, make_own_model, ternary
 import mlxq
 from mlxq import MlxqError
 from mlxq.cli import main
+from mlxq.exporting.writers.integers import joined_name
 
 pytestmark = pytest.mark.filterwarnings("ignore:Use 'content=:DeprecationWarning")  # within huggingface_hub
 
@@ -136,7 +137,11 @@ def test_symmetric_and_asymmetric_layers_share_a_checkpoint(llama):
     assert mlxq.verify(folder, source=llama).findings == []
 
 
-def test_fused_stacks_of_experts_come_apart(tmp_path):
+def takers(folder):
+    return set(re.findall(r"^\| (\w+) \| Loads \| run with", (folder / "README.md").read_text(), re.M))
+
+
+def test_fused_stacks_of_experts_come_apart(tmp_path, monkeypatch):
     """gpt-oss stores [experts, inputs, outputs], with the columns of gate and up interleaved."""
     source = make_model(tmp_path / "source", "gpt_oss")
     parts = tensors_of(source)
@@ -151,6 +156,7 @@ def test_fused_stacks_of_experts_come_apart(tmp_path):
             fused[f"{block}.gate_up_proj{suffix}"] = mx.stack([gate, up], -1).flatten(-2)
             fused[f"{block}.down_proj{suffix}"] = down
     make.save(source / "model.safetensors", fused)
+    monkeypatch.setattr("mlxq.exporting.gptq_sink.require_loader", lambda *_: None)
     folder = export(source, "auto-round", recipe={"*": 4, "model.layers.1.mlp.experts.up_proj": 16})
     assert_is_the_source_rounded(folder, expected)
     assert mlxq.verify(folder, source=source).findings == []
@@ -188,7 +194,8 @@ def test_the_settings_name_the_layers_as_transformers_does_once_it_has_moved_the
     folder = export(source, "gptq", "gptq", recipe=recipe)
     (listed,) = settings_of(folder)["modules_in_block_to_quantize"]
     assert {name for name in linear if name.endswith(tuple(listed))} == inner - {kept}
-    assert re.findall(r"^\| (\w+) \| Should", (folder / "README.md").read_text(), re.M) == ["transformers"]
+    assert set(decoded(folder)) == inner - {kept}
+    assert takers(folder) == {"GPTQModel", "transformers"}
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -291,9 +298,34 @@ def test_for_vllm_the_layers_that_it_joins_share_their_finest_format(tmp_path, n
     )
 
 
-def test_an_architecture_that_vllm_cannot_read_is_refused_for_it(tmp_path):
-    with pytest.raises(MlxqError, match="vLLM could not load"):
+def test_an_architecture_that_no_loader_reads_is_refused(tmp_path):
+    with pytest.raises(MlxqError, match="No recipe would do"):
         export(make_model(tmp_path / "source", "gpt_oss"), recipe="4bit", vllm=True)
+
+
+def test_vllm_gets_the_head_that_it_builds_in_floating_point(tmp_path):
+    source = make_model(tmp_path / "source", "qwen3_next")
+    card = (
+        export(source, "auto-round", "plain", recipe={"*": {"bits": 4, "symmetric": True}}) / "README.md"
+    ).read_text()
+    assert "| vLLM | Will not load" in card and "| transformers | Loads" in card
+    assert "lm_head.weight" in tensors_of(export(source, "auto-round", recipe="4bit", vllm=True))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layer", "joined"),
+    [
+        ("lfm2", "feed_forward.w3", "feed_forward.w13"),
+        ("lfm2_moe", "feed_forward.experts.3.w1", "feed_forward.experts"),
+        ("internlm2", "feed_forward.w1", "feed_forward.gate_up_proj"),
+        ("olmo_hybrid", "linear_attn.g_proj", "linear_attn.in_proj_qkvz"),
+        ("olmo_hybrid", "self_attn.q_proj", "self_attn.qkv_proj"),
+        ("kimi_linear", "self_attn.f_a_proj", "self_attn.in_proj_qkvgfab"),
+        ("llama", "feed_forward.w1", "feed_forward.w1"),
+    ],
+)
+def test_layers_are_joined_as_vllms_source_joins_them(architecture, layer, joined):
+    assert joined_name(f"model.layers.0.{layer}", architecture) == f"model.layers.0.{joined}"
 
 
 def test_an_autoround_config_gives_its_widths_where_it_applies(tmp_path):
@@ -364,8 +396,8 @@ def test_a_model_with_its_own_code_takes_it_along(tmp_path):
     ],
 )
 def test_the_card_names_the_loaders_of_these_widths(llama, format, recipe, vllm, loaders):
-    card = (export(llama, format, recipe=recipe, vllm=vllm) / "README.md").read_text()
-    assert set(re.findall(r"^\| (\w+) \| Should", card, re.M)) == loaders
+    card = ((folder := export(llama, format, recipe=recipe, vllm=vllm)) / "README.md").read_text()
+    assert takers(folder) == loaders - {"vLLM"} and ("| vLLM | Not tried" in card) == ("vLLM" in loaders)
     assert ("vllm serve" in card) == ("vLLM" in loaders)
 
 
@@ -386,13 +418,16 @@ def test_the_card_names_the_loaders_that_ran_this_architecture(tmp_path, kind, f
     from reference_models import save_reference
 
     save_reference(kind, "", source := tmp_path / "source")
-    card = (export(source, format, recipe="4bit") / "README.md").read_text()
-    assert set(re.findall(r"^\| (\w+) \| Should", card, re.M)) == loaders
+    if loaders:
+        assert takers(export(source, format, recipe="4bit")) == loaders
+    else:
+        with pytest.raises(MlxqError, match=r"No loader would load.*With format=.*the recipe would do for"):
+            export(source, format, recipe="4bit")
 
 
-def test_the_card_shows_no_loader_that_would_give_wrong_logits(tmp_path):
-    card = (export(make_model(tmp_path / "source", "gpt_oss"), recipe="4bit") / "README.md").read_text()
-    assert "mlxq quantize" in card and "```python" not in card and "vllm serve" not in card
+def test_a_card_claims_no_loader_for_an_architecture_that_none_has_run(tmp_path):
+    folder = export(make_model(tmp_path / "source", "qwen2_moe"), "auto-round", recipe="4bit")
+    assert not takers(folder) and "| transformers | Not tried" in (folder / "README.md").read_text()
 
 
 def test_the_other_commands_take_an_export(llama, hub):

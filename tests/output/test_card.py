@@ -13,6 +13,7 @@ from models import make_model
 import mlxq
 from mlxq.output.card.family import write_family
 from mlxq.output.card.file import write_card
+from mlxq.output.card.runtimes import runtime_rows
 
 RECIPE = {"*": 4, "@experts": 2, "model.layers.1.mlp.switch_mlp.up_proj": 3, "lm_head": 8}
 SOURCE_CARD = (
@@ -68,8 +69,8 @@ def test_card_of_a_folder_source(original):
         "| `model.layers.N.mlp.gate` | as is | yes |",
         "it holds for 1 of the 16 quantized modules",
         "mlxq quantize SOURCE --recipe mlxq-recipe.json\n",
-        "| Ollama | No: it takes affine weights of 4 and 8 bits only, and this model has 2, 3 | read from",
-        "No: `model.layers.1.mlp.switch_mlp.gate_proj` and its `up_proj` differ",
+        "| Ollama | Will not load: it takes affine weights of 4 and 8 bits only, and this model has 2, 3",
+        "Will not load: `model.layers.1.mlp.switch_mlp.gate_proj` and its `up_proj` differ",
     ):
         assert expected in card.text
     assert str(original.parent) not in card.content and "mlxq eval" not in card.text
@@ -89,7 +90,7 @@ def test_hub_source_own_calibration_text_and_own_code(folder):
     card = ModelCard(refreshed(folder, "config.json", model_file="model.py"))
     assert (card.data.base_model, card.data["base_model_relation"]) == ("org/tiny", "quantized")
     assert "mlxq quantize --recipe mlxq-recipe.json --calibration FILE --trust-remote-code\n" in card.text
-    assert "| LM Studio | No: the architecture is Python code" in card.text
+    assert "| LM Studio | Will not load: the architecture is Python code" in card.text
 
 
 def test_the_user_s_additions_survive_a_refresh(folder):
@@ -135,3 +136,19 @@ def test_a_rung_shows_its_siblings_and_is_published_with_them(folder, hub):
         *("6 bits", "6.00 GB", "6.00", "0.0100 ± 0.0100", "87.5%", "0.0200 at 6.00 bits"),
     ]
     assert {"mlxq-ladder.json", "mlxq-ladder.png"} <= set(mlxq.publish(folder, "me/small").added)
+
+
+@pytest.mark.parametrize(
+    ("kind", "report", "verdict"),
+    [
+        ("qwen3_moe", {}, "Not tried"),
+        ("qwen3_5", {"parts": {"vision": 1}}, "Will not load: it needs the tower"),
+        ("gemma3", {}, "Will not load: it misses the settings"),
+        ("qwen3_moe", {"files": {"mtp.safetensors": ""}}, "Will not load: it takes `mtp.safetensors`"),
+    ],
+)
+def test_a_card_claims_only_what_was_run_or_read(folder, kind, report, verdict):
+    rows = runtime_rows(json.loads((folder / "mlxq-report.json").read_text()) | report, {"model_type": kind})
+    verdicts = {runtime: said for runtime, said, _ in rows}
+    assert verdicts["mlx-swift-lm"].startswith(verdict)
+    assert [runtime for runtime, said in verdicts.items() if said.startswith("Loads")] == ["mlx-lm, mlxq"]

@@ -53,7 +53,9 @@ def test_an_output_loads_in_both_libraries_and_sees_what_its_source_does(tmp_pat
     report = mlxq.quantize(whole, {"@vision": {"bits": 6, "group_size": 32}}, out, **options)
     assert {m["solver"] for m in report["modules"].values() if m["role"] == "vision"} == {"calibrated"}
     assert report["bytes"] == sum(
-        a.nbytes for f in out.glob("*.safetensors") for a in mx.load(str(f)).values()
+        a.nbytes
+        for f in [*out.glob("*.safetensors"), *out.glob("mtp.weights")]
+        for a in mx.load(str(f), format="safetensors").values()
     )
 
     with torch.no_grad():

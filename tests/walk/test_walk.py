@@ -16,7 +16,7 @@ from mlxq.walk.budget import Budget, Resources, expert_bytes
 from mlxq.walk.hooks import Site, intercepted
 from mlxq.walk.language import EmbedAndHead, walkable_source
 from mlxq.walk.schedule import schedule
-from mlxq.walk.statistics import MAX_NORM_RATIO, PRIOR_TOKENS, map_layer_stats, shrunk
+from mlxq.walk.statistics import EXPERT_ERROR_WEIGHT, MAX_NORM_RATIO, PRIOR_TOKENS, map_layer_stats, shrunk
 from mlxq.walk.walkable import Batch, Walkable
 
 WINDOWS = mx.array(np.random.default_rng(0).integers(0, 320, (4, 24)))
@@ -109,7 +109,7 @@ def test_an_experts_statistics_are_those_of_its_tokens_weighted_by_the_router(tm
         assert np.allclose(
             inputs.hessian[0], h + PRIOR_TOKENS * np.diag(energy + energy.mean()) / 2, 1e-3, 1e-3
         )
-        assert np.allclose(inputs.input_error[0], drift, 1e-3, 1e-3)
+        assert np.allclose(inputs.input_error[0], EXPERT_ERROR_WEIGHT * drift, 1e-3, 1e-3)
 
 
 class Wide(nn.Module):

@@ -23,7 +23,7 @@ _FUSED = {
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 """Layers that vLLM joins into one, under that one's name."""
-_FUSED_IN = {
+_FUSED_IN: dict[str, dict[str, tuple[str, ...]]] = {
     "lfm2": {"w13": ("w1", "w3")},
     "lfm2_moe": {"w13": ("w1", "w3")},
     "internlm2": {"gate_up_proj": ("w1", "w3")},
