@@ -27,7 +27,7 @@ def main() -> int:
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-o", "--output", type=Path, default=Path("metal-figures.md"))
-    parser.add_argument("--folder", default="mlx_model", help="the quantized model to time generation on")
+    parser.add_argument("--folder", default="mlx_model", help="the quantized MoE to time generation on")
     parser.add_argument("--only", choices=scripts, action="append", help="run just this benchmark")
     parser.add_argument("--any-device", action="store_true", help="run even without Metal")
     arguments = parser.parse_args()
@@ -37,7 +37,7 @@ def main() -> int:
     parts, failed = [f"# Figures on {hardware()}"], False
     for name in arguments.only or scripts:
         print(f"Running {scripts[name].name}", file=sys.stderr)
-        folder = [arguments.folder] if name == "generate" else []
+        folder = [arguments.folder] if name in ("generate", "experts") else []
         result = subprocess.run([sys.executable, scripts[name], *folder], stdout=subprocess.PIPE, text=True)
         parts += [f"## `python scripts/{scripts[name].name}`", f"```\n{result.stdout.strip()}\n```"]
         if result.returncode:
