@@ -21,10 +21,9 @@ from mlxq.walk.blocks import Walk
 from mlxq.walk.budget import Resources
 from mlxq.walk.gradients import GRADIENT_TOKENS, measure_sensitivities
 from mlxq.walk.ranks import Ranks
-from mlxq.walk.routes import RouteLog
 from mlxq.walk.schedule import Schedule
 from mlxq.walk.sensitivity import load_sensitivities
-from mlxq.walk.statistics import LayerStats, map_layer_stats
+from mlxq.walk.statistics import LayerStats, RouteLog, map_layer_stats
 from mlxq.walk.walkable import Batch, Linears
 from mlxq.wording import argument
 

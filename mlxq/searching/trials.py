@@ -19,10 +19,9 @@ from mlxq.solvers.plain import round_plain
 from mlxq.walk import store
 from mlxq.walk.blocks import Walk
 from mlxq.walk.budget import Resources
-from mlxq.walk.routes import RouteLog
 from mlxq.walk.schedule import Schedule
 from mlxq.walk.sensitivity import HEAD, LOOKUPS, Sensitivity, load_sensitivities
-from mlxq.walk.statistics import LayerStats, map_layer_stats, squared_norms
+from mlxq.walk.statistics import LayerStats, RouteLog, map_layer_stats, squared_norms
 from mlxq.walk.walkable import Batch, Linears
 
 _ROWS = 48

@@ -12,8 +12,10 @@ import numpy as np
 
 from mlxq.device import stand_ins
 from mlxq.device.kernels import addmm, evaluate_each
+from mlxq.routing import Routing, measure_routing
 from mlxq.solvers.hessian import DAMPING, factor
 from mlxq.solvers.plain import nonzero
+from mlxq.walk.blocks import Walk
 from mlxq.walk.budget import Resources
 from mlxq.walk.walkable import InputRows, Linears
 
@@ -31,6 +33,7 @@ PRIOR_TOKENS = 1536
 EXPERT_ERROR_WEIGHT = 2.0
 """An expert's down projection repairs this many times the usual share of the error in its input."""
 
+_ROUTED_WINDOWS = 16
 _PRIOR_ROWS_PER_COLUMN = 0.25
 _DIAGONAL_PRIOR_ROWS = 32
 
@@ -199,3 +202,26 @@ def map_layer_stats(
         resources.budget.chunks(experts, *linears.shape[1:]),
         resources.budget.solvers(*linears.shape[1:]),
     )
+
+
+class RouteLog:
+    """For a walk over windows of tokens. Make one before the loop, and ask for `routing` after it."""
+
+    def __init__(self, walk: Walk) -> None:
+        self._batches = walk.batches
+        self._length = max(batch.inputs.shape[1] for batch in walk.batches)
+        self._routes: dict[str, list[np.ndarray]] = defaultdict(list)
+        stacks = {path: walk.schedule.stacks(path)[0] for path in walk.schedule.moe_top_k}
+        self._experts = {path: len(walk.weights.modules[stack].weight) for path, stack in stacks.items()}
+        walk.on_route = self._add
+
+    def _add(self, number: int, path: str, chosen: mx.array) -> None:
+        tokens = self._batches[number].inputs
+        if path in self._experts and tokens.shape[1] == self._length and len(chosen) == tokens.size:
+            self._routes[path].extend(np.array(chosen).astype(np.int16).reshape(*tokens.shape, -1))
+
+    def routing(self) -> dict[str, Routing]:
+        return {
+            path: measure_routing(np.stack(windows[:_ROUTED_WINDOWS]), self._experts[path])
+            for path, windows in self._routes.items()
+        }

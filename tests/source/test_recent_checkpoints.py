@@ -179,6 +179,7 @@ def _without(pattern):
             '"indexer_types".*shared',
         ),
         ("qwen3_moe", r"[qk]_norm", {}, "variant of 'qwen3_moe' that mlx-lm cannot build"),
+        ("llama", "^$", {"intermediate_size": 256, "dense_mlp_size": 128}, 'ignores "dense_mlp_size"'),
         ("llama", r"1\.mlp\.up_proj", {}, "same model"),
         ("llama", "^$", {"num_hidden_layers": 3}, "same model"),
         ("llama", "^$", {"intermediate_size": 256}, "same model"),

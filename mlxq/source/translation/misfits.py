@@ -72,7 +72,7 @@ class Misfit:
         varied = {
             _part(kind) for kind, layers in built.items() if layers != set().union(*built.values()) - {None}
         }
-        misfits = _blocks_by_kind([*self._missing, *self._spare])
+        misfits = _blocks_by_kind([*self._missing, *self._spare, *self._misshapen])
         kinds = [layers for kind, layers in misfits.items() if _part(kind) not in varied]
         for key, values in text_config(config).items():
             if key in read or not isinstance(values, list):
@@ -83,6 +83,17 @@ class Misfit:
                     "num_hidden_layers"
                 ):
                     return f'it ignores "{key}", which makes some layers {value!r}'
+        return None
+
+    def _ignored_size(self, config: Config, read: Container[str]) -> str | None:
+        """A size that mlx-lm does not read, and that gives every misfit its width, alone or for each head."""
+        sizes = {key: value for key, value in text_config(config).items() if type(value) is int}
+        counts = {1, *(value for key, value in sizes.items() if key.endswith("heads"))}
+        widths = [set(self.found[name]) - set(self.expected[name]) for name in self._misshapen]
+        for key, size in sizes.items():
+            explains = any(widths) and all(width <= {size * count for count in counts} for width in widths)
+            if explains and key not in read and key.endswith(("_dim", "_size", "_rank")):
+                return f'it ignores "{key}"'
         return None
 
     def _is_regular(self) -> bool:
@@ -101,7 +112,9 @@ class Misfit:
 
     def refusal(self, folder: Path, config: Config, read: Container[str]) -> MlxqError:
         """`read` holds the keys of `config` that mlx-lm reads."""
-        setting = None if self.error else self._ignored_setting(config, read)
+        setting = (
+            None if self.error else self._ignored_setting(config, read) or self._ignored_size(config, read)
+        )
         if setting or self._is_regular():
             cause = f"{setting}, so {self._examples()}" if setting else self._examples()
             return MlxqError(
