@@ -1,6 +1,7 @@
 """The shapes of a model, without its weights: all that a recipe is planned against."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from mlxq.grid import Grid
@@ -8,6 +9,11 @@ from mlxq.grid import Grid
 PART_ROLES = ("vision", "audio", "mtp")
 """The roles of what is not the text model: towers with their projectors, and multi-token prediction heads."""
 ROLES = ("embedding", "head", "attention", "mlp", "experts", "shared_experts", "router", *PART_ROLES)
+
+
+def block_prefix(path: str) -> str:
+    """The start of a path as far as its first number, or "" outside the blocks."""
+    return match[0] if (match := re.match(r".*?\.\d+\.", path)) else ""
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ ROWS = [
     {"solvers"},
     {"recipe", "device"},
     {"upstream"},
-    {"packing", "layout", "routing", "textfile", "disk", "environment", "arguments"},
+    {"packing", "layout", "routing", "textfile", "disk", "environment", "arguments", "synonyms"},
     {"grid", "errors", "progress", "version", "wording"},
 ]
 ROOT = Path(mlxq.__file__).parent

@@ -13,7 +13,7 @@ from mlxq.recipe.rules import AS_IS, Recipe, Rule, RuleSettings, read_settings
 _FIELDS = ("bits", "group_size", "mode")
 
 
-def block_of(data: Mapping[str, Any]) -> Mapping[str, Any] | None:
+def quantization_of(data: Mapping[str, Any]) -> Mapping[str, Any] | None:
     for name in ("quantization", "quantization_config"):
         block = data.get(name)
         if isinstance(block, Mapping) and "quant_method" not in block and "bits" in block:
@@ -22,11 +22,11 @@ def block_of(data: Mapping[str, Any]) -> Mapping[str, Any] | None:
 
 
 def is_mlx_config(data: Mapping[str, Any]) -> bool:
-    return block_of(data) is not None
+    return quantization_of(data) is not None
 
 
 def read_mlx_config(data: Mapping[str, Any], name: str, source: str) -> Recipe:
-    block = block_of(data)
+    block = quantization_of(data)
     assert block is not None
     where = place(source, block, "bits")
     root = {field: block[field] for field in _FIELDS if block.get(field) is not None}

@@ -12,37 +12,13 @@ from typing import NamedTuple
 
 from mlxq.layout import PART_ROLES, Layout
 from mlxq.recipe import pattern
+from mlxq.synonyms import common_path
 
 HEAD = "the tied head"
 
 _ROOT = re.compile(r"^(?:(?:model|language_model|text_model|transformer|backbone|gpt_neox)\.)*")
 _EXPERT = re.compile(r"(?<![a-z_])experts\.([0-9]{1,9}|N|\*|\[[^\]]*\])\.")
 _STACK = re.compile(r"\b(?:experts\.)?switch_(?:mlp|glu)\b")
-_SYNONYMS = [
-    (re.compile(spellings), usual)
-    for spellings, usual in (
-        (r"\b(?:word_embeddings|tok_embeddings|wte|embed_in)$", "embed_tokens"),
-        (r"^model\.embeddings?(?:\.embed_tokens)?$", "model.embed_tokens"),
-        (r"^model\.(?:output|output_layer|embed_out|head)$", "model.lm_head"),
-        (r"^model\.(?:h|blocks)\.", "model.layers."),
-        (r"^model\.(?:visual|vision_model|vision_tower\.vision_model)\.", "model.vision_tower."),
-        (r"(?<=\.)(?:attn|attention|self_attention)(?=\.)", "self_attn"),
-        (r"(?<=\.)(?:block_sparse_moe|feed_forward|ffn)(?=\.)", "mlp"),
-        (r"(?<=\.)shared_expert(?=\.)", "shared_experts"),
-        (r"mlp\.router(?:\.layer|\.proj)?$", "mlp.gate"),
-        (r"mlp\.input_linear$", "mlp.experts.gate_up_proj"),
-        (r"mlp\.output_linear$", "mlp.experts.down_proj"),
-        (r"experts\.fc1$", "experts.up_proj"),
-        (r"experts\.fc2$", "experts.down_proj"),
-        (r"\bw1$", "gate_proj"),
-        (r"\bw2$", "down_proj"),
-        (r"\bw3$", "up_proj"),
-        (r"\bw([qkvo])$", r"\1_proj"),
-        (r"self_attn\.(?:out_proj|dense|c_proj)$", "self_attn.o_proj"),
-        (r"\b(?:query_key_value|c_attn|[Ww]qkv|W_pack|qkv)$", "qkv_proj"),
-        (r"\bup_gate_proj$", "gate_up_proj"),
-    )
-]
 _FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
@@ -58,15 +34,9 @@ def _stacked(name: str) -> str:
     return _STACK.sub("experts", _EXPERT.sub("experts.", name))
 
 
-def _usual(name: str) -> str:
-    for spellings, usual in _SYNONYMS:
-        name = spellings.sub(usual, name)
-    return name
-
-
 def ends_with(path: str, key: str) -> bool:
     """Whether a path, as it is or in its commonest spelling, ends with a name or a pattern."""
-    names = f".{path}", _usual(_stacked(_rooted(path)))
+    names = f".{path}", common_path(_stacked(_rooted(path)))
     patterns = [pattern.tokens(f"*.{alternative}") for alternative in pattern.alternatives(key)]
     lengths = pattern.list_lengths(names)
     return any(pattern.matches(parts, name, lengths) for parts in patterns for name in names)
@@ -78,7 +48,7 @@ _STEPS: tuple[tuple[str, Callable[[str], str]], ...] = (
     (WEIGHT, lambda name: name.removesuffix(".weight")),
     ("the same path under another prefix", _rooted),
     ("MLX stacks all experts in one module", _stacked),
-    ("another name for the same weights", _usual),
+    ("another name for the same weights", common_path),
     ("a fused module and its parts", str),
 )
 _FUSED_STEP = len(_STEPS) - 1

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import ArraysCache, CacheList, make_prompt_cache
 
+from mlxq.layout import block_prefix
 from mlxq.runtime.settings import DEFAULTS
 from mlxq.source.facts import Config, attention_heads, experts_per_token, text_config, vocabulary_size
 from mlxq.source.survey import is_expert_stack
@@ -78,10 +78,10 @@ class Footprint:
         """The most values that one block's matrices put out for a token."""
         top_k, blocks = experts_per_token(self._config), Counter[str]()
         for path, module in self._model.named_modules():
-            if "weight" in module and module.weight.ndim > 1 and (block := re.match(r".*?\.\d+\.", path)):
+            if "weight" in module and module.weight.ndim > 1 and (block := block_prefix(path)):
                 stack = math.prod(module.weight.shape[:-2])
                 used = min(stack, top_k) if is_expert_stack(module) else stack
-                blocks[block[0]] += used * module.weight.shape[-2]
+                blocks[block] += used * module.weight.shape[-2]
         return max(blocks.values(), default=0)
 
     def _scores(self, tokens: int, context: int) -> int:

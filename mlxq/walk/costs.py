@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mlxq.device import on_cpu
-from mlxq.layout import ModuleInfo
+from mlxq.layout import ModuleInfo, block_prefix
 from mlxq.recipe import Plan, Row
 from mlxq.solvers.calibrated import MOST_BITS
 from mlxq.source.facts import attention_heads, experts_per_token, window_length
@@ -67,11 +67,6 @@ def is_walked(module: ModuleInfo) -> bool:
     return not (module.is_part or stacked_heads or (module.role == "embedding" and not module.tied))
 
 
-def block_of(path: str) -> str:
-    """The start of a path as far as its first number, or "" outside the blocks."""
-    return match[0] if (match := re.match(r".*?\.\d+\.", path)) else ""
-
-
 class CostModel:
     """Memory, disk and FLOPs of each phase of the work on a plan, with `tokens` of text."""
 
@@ -82,7 +77,7 @@ class CostModel:
         blocks = defaultdict(list)
         for row in plan.rows:
             if not row.module.is_part:
-                blocks[block_of(row.module.path)].append(row)
+                blocks[block_prefix(row.module.path)].append(row)
         self._outside, self._blocks = blocks.pop("", []), list(blocks.values())
         inner = [row.module for rows in self._blocks for row in rows]
         self._width = max((row.module.shape[-1] for row in self._outside if row.module.role), default=1)

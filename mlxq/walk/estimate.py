@@ -10,13 +10,14 @@ from typing import Any
 from mlxq.device import on_cpu
 from mlxq.device.threads import cores
 from mlxq.errors import MlxqError
+from mlxq.layout import block_prefix
 from mlxq.progress import notice
 from mlxq.recipe import Plan
 from mlxq.source.checkpoint import Source
 from mlxq.source.facts import vocabulary_size
 from mlxq.source.side_files import side_files
 from mlxq.walk.budget import Budget
-from mlxq.walk.costs import Cost, CostModel, Phase, block_of
+from mlxq.walk.costs import Cost, CostModel, Phase
 from mlxq.wording import argument, size_text
 
 _SPARE_BYTES = 16 << 20
@@ -101,7 +102,7 @@ def require_block_room(name: str, sizes: Mapping[str, int], limit: int) -> None:
     """Stop unless `limit` holds a forward pass through tensors of these sizes, a block at a time."""
     blocks: Counter[str] = Counter()
     for path, size in sizes.items():
-        blocks[block_of(path)] += size
+        blocks[block_prefix(path)] += size
     needed = _library_bytes() + blocks.pop("", 0) + max(blocks.values(), default=0)
     if needed > limit:
         least = _LIMITS[bisect.bisect_left(_LIMITS, needed)]

@@ -15,7 +15,8 @@ import mlx.core as mx
 from mlxq.errors import MlxqError
 from mlxq.source.readers.encoded import Encoded, QuantConfig, Tensors
 from mlxq.source.tensors import Entry, read_json
-from mlxq.source.translation.names import EXPERT, block_of, common_name, embedding_of, head_of
+from mlxq.source.translation.names import EXPERT, block_index, embedding_of, head_of
+from mlxq.synonyms import common_name
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -188,7 +189,7 @@ class Merge:
         target, a, b = self._target(f"{module}.weight"), parts["lora_A"], parts["lora_B"]
         (rank, *inputs), (outputs, inner, *_) = self._stored[a].shape, self._stored[b].shape
         factors, shape = _Factors(a, b, self._scale(module, rank)), self._current(target).shape
-        is_conv1d = self._model_type == "gpt2" and block_of(target) is not None
+        is_conv1d = self._model_type == "gpt2" and block_index(target) is not None
         turned = is_conv1d or "lora_embedding" in a
         if (shape[::-1] if turned else shape) != (outputs, *inputs) or inner != rank:
             raise self._misfit(f"{module} is {[outputs, *inputs]} where the base has {list(shape)}")

@@ -67,9 +67,9 @@ class Translation:
         predicts = any(
             count for key, count in text_config(self.config).items() if re.search("mtp|nextn", key)
         )
-        last = max(names.block_of(name) or 0 for name in shapes)
+        last = max(names.block_index(name) or 0 for name in shapes)
         for name in weights.keys() - shapes.keys():
-            beyond = predicts and (names.block_of(name) or 0) > last
+            beyond = predicts and (names.block_index(name) or 0) > last
             spare = self.spare_biases and name.endswith(".bias")
             if beyond or spare or _LEFTOVERS.search(name) or names.OTHER_PARTS.search(name):
                 del weights[name]

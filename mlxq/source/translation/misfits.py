@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mlxq.errors import MlxqError
 from mlxq.source.facts import Config, text_config
-from mlxq.source.translation.names import Shapes, Tensors, block_of, embedding_of
+from mlxq.source.translation.names import Shapes, Tensors, block_index, embedding_of
 from mlxq.wording import command
 
 
@@ -17,7 +17,7 @@ def _blocks_by_kind(names: Iterable[str]) -> dict[str, set[int | None]]:
     """For each name without its numbers, the blocks that have it."""
     found = defaultdict(set)
     for name in names:
-        found[re.sub(r"\d+", "", name)].add(block_of(name))
+        found[re.sub(r"\d+", "", name)].add(block_index(name))
     return found
 
 
@@ -98,7 +98,7 @@ class Misfit:
 
     def _is_regular(self) -> bool:
         """Whether this is a whole model of the same size, in which each kind of tensor is there or is not."""
-        blocks = ({block_of(name) for name in names} for names in (self.expected, self.found))
+        blocks = ({block_index(name) for name in names} for names in (self.expected, self.found))
         embedding = embedding_of(self.expected)
         held = _blocks_by_kind(name for name in self.expected if name in self.found)
         lacking = _blocks_by_kind(self._missing)

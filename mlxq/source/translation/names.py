@@ -8,10 +8,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from operator import itemgetter
 
 import mlx.core as mx
+
+from mlxq.synonyms import common_name
 
 Shapes = Mapping[str, tuple[int, ...]]
 Tensors = Mapping[str, mx.array]
@@ -28,37 +29,8 @@ EXPERT = re.compile(
     r"((?:.*\.)?experts)\.(?:(\d+)\.)?(gate_up|gate|up|down)_proj(?:s\.(\d+))?(?:[._](weight|bias))?"
 )
 
-_SYNONYMS = {
-    r"\b_(orig_mod|(checkpoint|fsdp)_wrapped_module)\.": "",
-    r"\b(embeddings?|word_embeddings|wte)\b": "embed_tokens",
-    r"\battention\.dense\b": "attention.o_proj",
-    r"\battn\.c_([qkv])\b": r"self_attn.\1_proj",
-    r"\battn\.c_proj\b": "self_attn.o_proj",
-    r"\bmlp\.c_fc\b": "mlp.fc1",
-    r"\bmlp\.c_proj\b": "mlp.fc2",
-    r"\bblock_sparse_moe\.input_linear": "mlp.experts.gate_up_proj",
-    r"\bblock_sparse_moe\.output_linear": "mlp.experts.down_proj",
-    r"\b(block_sparse_moe|feed_forward)\b": "mlp",
-    r"\b(experts\.switch_glu|switch_mlp)\b": "experts",
-    r"\b(router(\.layer|\.gate)?|gate\.(gate_)?proj)\.(?=weight|bias)": "gate.",
-    r"\b(gate|experts|moe_statics)\.(?=e_score)": "",
-    r"\bw1\b": "gate_proj",
-    r"\b(w3|(?<=experts\.)fc1)\b": "up_proj",
-    r"\b(w2|(?<=experts\.)fc2)\b": "down_proj",
-    r"\battention_layer_norm\b": "input_layernorm",
-    r"\bfeedforward_layer_norm\b": "post_attention_layernorm",
-}
-"""Names for the same thing, and the one by which they are compared."""
 
-
-@lru_cache(4096)
-def common_name(name: str) -> str:
-    for pattern, common in _SYNONYMS.items():
-        name = re.sub(pattern, common, name)
-    return name
-
-
-def block_of(name: str) -> int | None:
+def block_index(name: str) -> int | None:
     """The index of the language model's block that holds a tensor."""
     match = _BLOCK.match(name)
     return int(match[3]) if match and not OTHER_PARTS.search(name) else None
