@@ -38,6 +38,15 @@ def symmetric(recipe: dict[str, Any]) -> dict[str, Any]:
     return {key: value | {"symmetric": True} if value["bits"] < 16 else value for key, value in full.items()}
 
 
+def with_names_of(model: str, recipe: dict[str, Any]) -> dict[str, Any]:
+    """Nemotron-H has attention or an MLP in each layer, not both."""
+    names = {
+        "*layers.1.self_attn.o_proj": "*layers.2.mixer.o_proj",
+        "*layers.2.*down_proj": "*layers.0.*out_proj",
+    }
+    return {names.get(key, key): rule for key, rule in recipe.items()} if model == "nemotron_h" else recipe
+
+
 RECIPES: dict[str, dict[str, Any]] = {
     **{str(bits): {"*": bits, "@head": 16} for bits in (2, 3, 4, 8)},
     **{f"{bits}-symmetric": symmetric({"*": bits, "@head": 16}) for bits in (3, 4)},
@@ -160,7 +169,7 @@ def main() -> int:
         for name in arguments.recipes or (RECIPES if model in WHOLE else ["mixed", "4-in-part"]):
             case = folder / Path(model).name / name
             for format in FORMATS:
-                settings = {"recipe": RECIPES[name], "method": arguments.method}
+                settings = {"recipe": with_names_of(model, RECIPES[name]), "method": arguments.method}
                 with patch.object(gptq_sink, "require_loader"):  # what is refused must fail indeed
                     export = mlxq.export(source, case / format, format=format, **settings)
                 loaders = json.loads((export / "mlxq-report.json").read_text())["export"]["loaders"]

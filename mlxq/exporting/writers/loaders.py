@@ -15,7 +15,7 @@ VLLM_BITS = {"gptq": (4, 8), "auto-round": GPTQ_BITS}
 TRIED = (
     *("llama", "qwen3_moe", "deepseek_v3", "glm4_moe", "granitemoe", "mixtral", "gpt_oss", "qwen3_next"),
     *("qwen3_5_moe", "gemma3", "gemma4", "mistral3", "qwen2_5_vl", "llama4", "qwen2", "phi3"),
-    *("nemotron_h", "laguna", "kimi_k25"),
+    *("nemotron_h", "laguna"),
 )
 """The architectures whose exports `scripts/check_exports.py` loads."""
 _TRIED_WITH = {
@@ -65,6 +65,10 @@ def _gptqmodel(layers: Layers) -> Iterator[str]:
         yield "it needs gate_up_proj as two layers"
     if layers.architecture.startswith("gemma4") and layers.experts:
         yield "it does not read this architecture's experts one by one"
+    if layers.architecture == "nemotron_h":
+        yield "it looks for this architecture's layers under a name that transformers no longer has"
+    if layers.architecture == "laguna" and any(".shared_expert." in name for name in layers.grids):
+        yield "it does not find this architecture's shared experts"
     if layers.architecture == "glm4_moe":
         yield "version 7.7 cannot run this architecture's router under transformers 5.27"
 
