@@ -125,9 +125,10 @@ def candidates(options: argparse.Namespace, source: Path, text: str) -> Iterator
     for family, kinds in GGUF_TYPES.items():
         for kind in kinds:
             yield family, kind, made(work / f"{kind}.gguf", partial(lambda k, out: [*quantize, out, k], kind))
-    convert = [sys.executable, "-m", "mlx_lm", "convert", "--hf-path", source, "-q", "--q-bits"]
+    # mlx_lm.convert keeps some of Granite's projections at 8 bits, which looks worse for the size.
+    convert = [sys.executable, "-m", "mlxq", "quantize", source, "--method", "rtn", "--bits"]
     for bits in PLAIN_BITS:
-        command = partial(lambda b, out: [*convert, b, "--mlx-path", out], bits)
+        command = partial(lambda b, out: [*convert, b, "-o", out], bits)
         yield "plain MLX rounding", f"{bits} bits", made(work / f"plain-{bits}", command)
 
 

@@ -193,6 +193,14 @@ def test_only_a_damaged_download_is_blamed(tmp_path, architecture, edit, config,
     assert ("same model" in str(refusal.value)) == (words == "same model")
 
 
+def test_unknown_names_are_not_blamed_on_the_download(tmp_path):
+    make_model(
+        tmp_path, edit=lambda weights: weights.update({"model.last.weight": weights.pop("model.norm.weight")})
+    )
+    with pytest.raises(MlxqError, match="variant of 'llama' that mlx-lm cannot build"):
+        Source(tmp_path)
+
+
 @pytest.mark.parametrize("gain", [48, 1])
 def test_a_float16_model_that_overflows_computes_in_float32(tmp_path, gain):
     def massive(weights):

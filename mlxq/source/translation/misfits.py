@@ -110,12 +110,16 @@ class Misfit:
             and (bool(self._spare) or not held.keys() & lacking.keys())
         )
 
+    def _is_renamed(self) -> bool:
+        """Whether the shapes are the model's, and only names differ."""
+        return sorted(self.found.values()) == sorted(self.expected.values()) and not self._misshapen
+
     def refusal(self, folder: Path, config: Config, read: Container[str]) -> MlxqError:
         """`read` holds the keys of `config` that mlx-lm reads."""
         setting = (
             None if self.error else self._ignored_setting(config, read) or self._ignored_size(config, read)
         )
-        if setting or self._is_regular():
+        if setting or self._is_regular() or self._is_renamed():
             cause = f"{setting}, so {self._examples()}" if setting else self._examples()
             return MlxqError(
                 f"{folder} is a variant of {config['model_type']!r} that mlx-lm cannot build: {cause}. "
