@@ -154,7 +154,8 @@ def plot(rows: list[dict[str, Any]], title: str, file: Path) -> None:
         name = f"llama.cpp, {family}" if family in GGUF_TYPES else family
         axes.plot([p[0] for p in points], [p[1] for p in points], "o-", color=colour, label=name)
         for bits, kl, label in points:
-            side = {"xytext": (-5, -10), "ha": "right"} if family == "mlxq" else {"xytext": (5, 4)}
+            left = (-6, -3) if bits == points[0][0] else (4, -14)
+            side = {"xytext": left, "ha": "right"} if family == "mlxq" else {"xytext": (5, 4)}
             axes.annotate(label, (bits, kl), textcoords="offset points", fontsize=8, color=colour, **side)  # type: ignore[arg-type]
     axes.set(yscale="log", xlabel="Bits a weight", ylabel="KL from the source (nats a token)")
     axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
