@@ -15,10 +15,7 @@ from mlxq.searching.target import read_target
 from mlxq.source.survey import dropped_notes, stock_notes
 from mlxq.walk.estimate import Estimate, estimate
 
-_GUESSED = (
-    "This meets the target. Each module's bits are a guess from shapes, "
-    "until a search has measured the model."
-)
+_GUESSED = "Each module's bits are a guess from shapes, until a search has measured the model."
 _EVEN = (
     "The reads take every expert to be as likely as any other, which overstates them. "
     "Calibration and a search measure the routing."

@@ -108,12 +108,12 @@ class Searcher:
             raise MlxqError(
                 "The recipe pins every module, so nothing is left to search. Remove its `*` rule."
             )
-        target.require(choices.smallest, self._name, {})
+        target.require(choices.smallest, self._name, None)
         return finest if target.is_met_unsearched(finest := choices.finest, choices.smallest) else None
 
-    def _best(self, harms: Harms, target: Target, routing: Mapping[str, Routing]) -> Plan:
-        choices, smallest = self._choices, self._choices.smallest
-        target.require(smallest, self._name, routing)
+    def _best(self, harms: Harms, target: Target, measured: Mapping[str, Routing] | None) -> Plan:
+        choices, smallest, routing = self._choices, self._choices.smallest, measured or {}
+        target.require(smallest, self._name, measured)
         limit, reads = target.limit(smallest), target.allowed_reads(smallest, routing)
         plans = [choices.best(harms, limit)] if smallest.nbytes <= limit else []
 
@@ -125,8 +125,8 @@ class Searcher:
         return min(plans, key=partial(_total_harm, harms))
 
     def draft(self, target: Target) -> Plan:
-        """A plan that meets the target, from shapes alone."""
-        plan = self.unsearched(target) or self._best(self._choices.guessed_harms(), target, {})
+        """A plan that meets the target, from shapes alone; or the smallest, if routing may decide."""
+        plan = self.unsearched(target) or self._best(self._choices.guessed_harms(), target, None)
         target.fit(plan, {})  # refuses a size that the machine cannot run
         return plan
 

@@ -28,6 +28,9 @@ _MOST_CONTEXT = 1 << 24
 _EXTRA_READS = 1.1
 """With pinned experts on disk and no limit given, better grids elsewhere may raise the reads this much."""
 
+_MOST_OVERSTATED = 10
+"""Even routing overstates the reads, threefold on Granite. Within this factor, a measurement decides."""
+
 
 @dataclass(frozen=True)
 class Target:
@@ -37,8 +40,11 @@ class Target:
     description: str
     """For the recipe and the card."""
 
-    def require(self, smallest: Plan, name: str, routing: Mapping[str, Routing]) -> None:
-        """Stop unless `smallest`, the least that the model `name` can be made, meets the target."""
+    def require(self, smallest: Plan, name: str, routing: Mapping[str, Routing] | None) -> None:
+        """Stop unless `smallest`, the least that the model `name` can be made, may meet the target.
+
+        `routing` is None until it has been measured.
+        """
         if self.nbytes < smallest.nbytes:
             raise MlxqError(
                 f"{name} cannot be made as small as {self.nbytes:,} bytes. The smallest size is "
@@ -99,14 +105,15 @@ class MachineTarget(Target):
     def is_met_unsearched(self, finest: Plan, smallest: Plan) -> bool:
         return (fit := self.fit(finest, {})).runs and fit.read_per_token <= self.allowed_reads(smallest, {})
 
-    def require(self, smallest: Plan, name: str, routing: Mapping[str, Routing]) -> None:
-        fit, allowed = self.fit(smallest, routing), self.allowed_reads(smallest, routing)
+    def require(self, smallest: Plan, name: str, routing: Mapping[str, Routing] | None) -> None:
+        fit, allowed = self.fit(smallest, routing or {}), self.allowed_reads(smallest, routing or {})
         if not fit.runs or (fit.read_per_token and not allowed):
             raise MlxqError(
                 f"{name} does not fit, even at its smallest size of {smallest.nbytes:,} bytes "
                 f"({smallest.bits_per_weight:.3f} bits a weight). {self.remedies(smallest, fit)}"
             )
-        _refuse_reads(fit, f"Even at its smallest, {name}", allowed)
+        if routing is not None or fit.read_per_token > _MOST_OVERSTATED * allowed:
+            _refuse_reads(fit, f"Even at its smallest, {name}", allowed)
 
     def remedies(self, plan: Plan, fit: Fit) -> str:
         """For a plan that does not fit whole. `fit` has its experts on disk, if it has any."""

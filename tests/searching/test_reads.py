@@ -55,6 +55,14 @@ def test_the_refusal_names_reads_that_would_do_and_more_reads_buy_quality(source
     assert 240_000 < sized.nbytes <= 250_000 and 0 < sized.fit.resident_experts < 1
 
 
+def test_reads_are_refused_by_the_measured_routing_and_not_by_an_even_one(source):
+    settings = {"fit": "440kB", **QUICK}
+    even = mlxq.plan(source, max_read=2000, **settings).fit.read_per_token
+    assert mlxq.search(source, max_read=2000, **settings).fit.read_per_token <= 2000 < even
+    with pytest.raises(mlxq.MlxqError, match="Even at its smallest"):
+        mlxq.search(source, max_read=even // 9, **settings)
+
+
 def test_the_report_has_the_routing_and_the_card_each_mac(source, tmp_path, monkeypatch):
     sizes = {8: 300_000, 16: 5_000_000}
     monkeypatch.setattr(machine, "_MACS", (4, 8, 16))
