@@ -161,7 +161,7 @@ def plot(rows: list[dict[str, Any]], title: str, file: Path) -> None:
     axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
     axes.yaxis.set_major_formatter("{x:g}")
     axes.set_title(f"{title}: lower left is better", loc="left")
-    axes.margins(0.15, 0.08)
+    axes.margins(0.19, 0.08)
     axes.grid(color="#e8e8e8")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
