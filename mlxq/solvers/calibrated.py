@@ -5,13 +5,15 @@ docs/method.md gives the method. Inside, a weight [E, N, K] is transposed to [E,
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 
 from mlxq.device.kernels import addmm, decoded
 from mlxq.grid import Grid
 from mlxq.packing import Packed, concatenate, pack
-from mlxq.solvers.groups import Group, nearest, refiner, rounder
+from mlxq.solvers.groups import COARSE_BITS, Group, nearest, refiner, rounder
 from mlxq.solvers.hessian import DAMPING, Factor, Factored, Leaf, factor, feed_back, middle, take_rows
 from mlxq.solvers.plain import as_stored, finite_groups, nonzero, range_grid, stored_dtype
 
@@ -101,26 +103,38 @@ def _by_halves(
     return mx.concatenate([first, second], 1)
 
 
+def _refined(
+    found: Group, error: mx.array, h: mx.array, shift: mx.array, refine: Callable[..., Any]
+) -> tuple[Group, mx.array, mx.array]:
+    """Refine each group in turn, under `h` + `shift`. Returns all groups, their error and the loss saved."""
+    codes, scales, biases = found
+    size, groups, savings = codes.shape[1] // scales.shape[1], list[Group](), list[mx.array]()
+    damping = shift * mx.eye(size)
+
+    def refine_group(h: mx.array, error: mx.array, pull: mx.array) -> mx.array:
+        g, h = len(groups), h + damping
+        old = codes[:, g * size : (g + 1) * size], scales[:, g : g + 1], biases[:, g : g + 1]
+        group, error, saving = refine(old, error, addmm(pull, h, error), h)
+        groups.append(group)
+        savings.append(savings.pop() + saving if savings else saving)
+        mx.async_eval(group, error, savings)
+        return error
+
+    mx.eval(error)
+    error = _by_halves(refine_group, size, h, error, mx.broadcast_to(mx.zeros(()), error.shape))
+    return _joined(groups), error, savings[0]
+
+
 def _round_columns(
     target: mx.array, h: mx.array, factored: Factored, grid: Grid, top: mx.array, dtype: mx.Dtype
 ) -> tuple[Group, mx.array]:
-    """The first pass, then one that refines each group under the whole of `h`."""
-    (codes, scales, biases), loss = _first_pass(target, factored, grid, top, dtype)
-    size, groups = grid.group_size, list[Group]()
-    damping = factored.shift * mx.eye(size)
-
-    def refine_group(h: mx.array, error: mx.array, pull: mx.array) -> mx.array:
-        nonlocal loss
-        g = len(groups)
-        old = codes[:, g * size : (g + 1) * size], scales[:, g : g + 1], biases[:, g : g + 1]
-        group, error, saving = refiner(grid, dtype)(old, error, pull, h + damping, top)
-        groups.append(group)
-        mx.async_eval(group, error, loss := loss - saving)
-        return error
-
-    mx.eval(error := target - _values(codes, scales, biases))
-    _by_halves(refine_group, size, h, error, mx.broadcast_to(mx.zeros(()), error.shape))
-    return _joined(groups), loss[:, 0]
+    """The first pass, then one or two that refine each group under the whole of `h`."""
+    found, loss = _first_pass(target, factored, grid, top, dtype)
+    error, refine = target - _values(*found), partial(refiner(grid, dtype), top=top)
+    for _ in range(2 if grid.bits <= COARSE_BITS else 1):
+        found, error, saving = _refined(found, error, h, factored.shift, refine)
+        loss = loss - saving
+    return found, loss[:, 0]
 
 
 def _plain(weight: mx.array, grid: Grid, top: mx.array) -> Group:
@@ -233,7 +247,10 @@ def restore_gain(packed: Packed, gain: mx.array) -> tuple[Packed, mx.array]:
 def trial_errors(
     weight: mx.array, h: mx.array, group_size: int, bits: Sequence[int], damping: float
 ) -> list[mx.array]:
-    """What `solve` and `restore_gain` would add to a few rows [E, R, K] at each width, in one sweep."""
+    """What `solve` and `restore_gain` would add to a few rows [E, R, K] at each width, in one sweep.
+
+    Every width is solved as the finest is, so a coarse one's error comes out a little too large.
+    """
     factored, grid = factor(h, group_size, damping), Grid(max(bits), group_size)
     target = mx.tile(weight.swapaxes(1, 2).astype(mx.float32), (1, 1, len(bits)))
     top = mx.repeat(mx.array([2.0**b - 1 for b in bits]), weight.shape[1])

@@ -4,6 +4,7 @@ Weights are transposed here, [E, G, N] for E experts, G columns and N rows, so t
 Scales and biases are [E, 1, N]. Both steps run under `mx.compile`, at one kernel a column.
 """
 
+import cmath
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -20,6 +21,12 @@ _RUN = 16
 
 _CLIPS = (0.2, 0.8)
 """What is cut from either end of a group's range, in steps of its grid or thereabouts."""
+
+COARSE_BITS = 3
+"""Up to this width, a group is swept on each of `NEIGHBOURS`, and refined twice. Finer grids gain nothing."""
+
+NEIGHBOURS = tuple(cmath.rect(0.2 * (k / 7) ** 0.5, 2.4 * k) for k in range(8))
+"""Changes of a fitted grid, spread evenly over a disc. The real part stretches it; the other shifts it."""
 
 Group = tuple[mx.array, mx.array, mx.array]
 """Codes in uint8, scale and bias."""
@@ -88,13 +95,21 @@ def _divisible(scale: mx.array, bias: mx.array, grid: Grid, dtype: mx.Dtype) -> 
     return as_stored(mx.where(scale == 0, least, scale), bias, grid, dtype)
 
 
+def _neighbours(scale: mx.array, bias: mx.array, grid: Grid, top: mx.array) -> tuple[mx.array, mx.array]:
+    """The scales and biases [E, 1, C, N] of the grids around one. The finer a grid, the less it stretches."""
+    changes = NEIGHBOURS if grid.bits <= COARSE_BITS else NEIGHBOURS[:1]
+    stretch, shift = mx.array([[[change.real], [change.imag]] for change in changes]).swapaxes(0, 1)
+    growth = scale * stretch * mx.sqrt(3 / top)
+    return (scale + growth)[:, None], (bias - growth * top / 2 + 1.5 * shift * scale)[:, None]
+
+
 def _sweep(
     position: mx.array, feedback: mx.array, top: mx.array, previous: mx.array | None = None
-) -> tuple[mx.array, mx.array]:
+) -> mx.array:
     """Round column after column; column j moves each later column i by `feedback[:, i, j]` times its change.
 
     `position` is in units of codes. A column's change is from its position to its code, or from its
-    `previous` code. Returns the codes and the changes.
+    `previous` code. Returns each column's position at its turn, so the nearest codes are the result.
     """
     size = position.shape[1]
     feedback = feedback * mx.tri(size, k=-1)  # a column stays where it was when its turn came
@@ -110,9 +125,7 @@ def _sweep(
         if own.stop < size:
             changes = nearest(run, top) - (run if previous is None else previous[:, own])
             position = addmm(position[:, _RUN:], feedback[:, own.stop :, own], changes)
-    position = mx.concatenate(runs, 1)
-    codes = nearest(position, top)
-    return codes, codes - (position if previous is None else previous)
+    return mx.concatenate(runs, 1)
 
 
 def _round_group(
@@ -120,29 +133,43 @@ def _round_group(
 ) -> tuple[Group, mx.array, mx.array]:
     pivots = mx.diagonal(inverse, 0, 1, 2)[..., None]
     importance = 1 / (pivots * pivots)
-    scale, bias = _divisible(*_fit_grid(v, importance, grid, top), grid, dtype)
-    codes, change = _sweep((v - bias) / scale, (inverse / pivots).swapaxes(1, 2), top)
-    loss = importance.swapaxes(1, 2) @ mx.square(change * scale)
+    fitted = _fit_grid(v, importance, grid, top)
+    # The fit knows nothing of the errors that the sweep will pass on, so a grid near it often does better.
+    scales, biases = _divisible(*_neighbours(*fitted, grid, top), grid, dtype)
+    tops = mx.broadcast_to(top, scales.shape[2:]).flatten()
+    starts = ((v[:, :, None] - biases) / scales).flatten(2)
+    positions = _sweep(starts, (inverse / pivots).swapaxes(1, 2), tops)
+    errors = (nearest(positions, tops) - positions) * scales.flatten(2)
+    losses = (importance.swapaxes(1, 2) @ mx.square(errors)).reshape(scales.shape)
+    best = mx.argmin(mx.where(mx.isnan(losses), mx.inf, losses), 2, keepdims=True)
+    position, scale, bias, loss = (
+        mx.take_along_axis(mx.unflatten(a.flatten(2), 2, scales.shape[2:]), best, 2)[:, :, 0]
+        for a in (positions, scales, biases, losses)
+    )
+    codes = nearest(position, top)
     return (codes.astype(mx.uint8), scale, bias), codes * scale + bias, loss
 
 
 def _refine_group(
-    grid: Grid, dtype: mx.Dtype, group: Group, error: mx.array, pull: mx.array, h: mx.array, top: mx.array
+    grid: Grid, dtype: mx.Dtype, group: Group, error: mx.array, slope: mx.array, h: mx.array, top: mx.array
 ) -> tuple[Group, mx.array, mx.array]:
     codes, scale, bias = group[0].astype(mx.float32), *group[1:]
     diagonal, ones = mx.diagonal(h, 0, 1, 2)[..., None], h.sum(1, keepdims=True)
-    slope, weighted = addmm(pull, h, error), h @ codes
+    weighted = h @ codes
     pull = slope + weighted * scale + ones.swapaxes(1, 2) * bias
     fitted = _least_squares(codes, weighted, ones, pull, zero_point(scale, bias, grid))
     new_scale, new_bias = _divisible(*fitted[:2], grid, dtype)
-    position = codes + ((pull - ones.swapaxes(1, 2) * new_bias) / new_scale - weighted) / diagonal
-    new_codes, _ = _sweep(position, -h / diagonal, top, codes)
-    step = new_codes * new_scale - codes * scale + (new_bias - bias)
-    saving = (step * (2 * slope - h @ step)).sum(1, keepdims=True)
+    refit = codes * (new_scale - scale) + (new_bias - bias)
+    new_slope = slope - weighted * (new_scale - scale) - ones.swapaxes(1, 2) * (new_bias - bias)
+    position = _sweep(codes + new_slope / new_scale / diagonal, -h / diagonal, top, codes)
+    new_codes = nearest(position, top)
+    moved = (new_codes - codes) * new_scale
+    swept = diagonal * moved * (2 * (position - codes) * new_scale - moved)
+    saving = (refit * (slope + new_slope) + swept).sum(1, keepdims=True)
     better = saving > 0
     new = (new_codes.astype(mx.uint8), new_scale, new_bias)
     codes, scale, bias = (mx.where(better, a, b) for a, b in zip(new, group, strict=True))
-    return (codes, scale, bias), mx.where(better, error - step, error), mx.where(better, saving, 0)
+    return (codes, scale, bias), mx.where(better, error - refit - moved, error), mx.where(better, saving, 0)
 
 
 @cache
@@ -163,10 +190,10 @@ def rounder(grid: Grid, dtype: mx.Dtype) -> Callable[..., tuple[Group, mx.array,
 
 
 def refiner(grid: Grid, dtype: mx.Dtype) -> Callable[..., tuple[Group, mx.array, mx.array]]:
-    """`f(group, error, pull, h, top)` refits the grid and sweeps again. A row keeps what helps.
+    """`f(group, error, slope, h, top)` refits the grid and sweeps again. A row keeps what helps.
 
-    `h` [E, G, G] is the group's block of the Hessian, and `pull` the rest of its rows times the other
-    groups' errors. It returns the group, its error and the loss saved.
+    `h` [E, G, G] is the group's block of the Hessian, and `slope` its rows of the Hessian times the errors
+    of all groups. It returns the group, its error and the loss saved.
     """
     if stand_ins():
         from mlxq.device.compiled.solver import refine_group

@@ -144,7 +144,7 @@ def factor(h: mx.array, group_size: int, damping: float = DAMPING) -> Factored:
     diagonal = mx.diagonal(h, 0, 1, 2)
     order = _column_order(diagonal, group_size)
     shift = damping * nonzero(mx.abs(diagonal).mean(-1))[:, None, None]
-    h = h[mx.arange(len(h))[:, None, None], order[:, :, None], order[:, None]]
+    h = take_rows(take_rows(h, order).swapaxes(1, 2), order)
     for _ in range(_ATTEMPTS):
         found, check = _cholesky(h, shift, max(group_size, 32))
         sound = mx.isfinite(check)

@@ -18,6 +18,9 @@ from mlxq.wording import argument
 _BATCH_TOKENS = 2048
 _BATCH_VALUES = 1 << 24
 
+_SWEEP_VALUES = 7168
+"""What a row holds while a group of 128 is swept on all of its neighbouring grids."""
+
 _CPU_WEIGHTS = 1 << 21
 """Experts are solved no faster on a CPU in larger chunks."""
 
@@ -29,7 +32,7 @@ def batch_tokens(width: int) -> int:
 
 def expert_bytes(rows: int, width: int) -> int:
     """The solver's memory for one expert of `rows` x `width`."""
-    return 4 * (5 * width * width + 10 * rows * width)
+    return 4 * (5 * width * width + rows * max(10 * width, 4 * width + _SWEEP_VALUES))
 
 
 @dataclass(frozen=True)

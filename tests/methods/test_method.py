@@ -32,7 +32,11 @@ PARTS = {
         "solvers.hessian._column_order",
         lambda diagonal, _: mx.broadcast_to(mx.arange(diagonal.shape[1]), diagonal.shape),
     ),
-    "refinement": ("dense", "solvers.calibrated.refiner", lambda *_: lambda old, error, *_: (old, error, 0)),
+    "refinement": (
+        "dense",
+        "solvers.calibrated.refiner",
+        lambda *_: lambda old, error, *_, top: (old, error, 0),
+    ),
     "outlier tokens": ("dense", "walk.statistics.outlier_token_weights", lambda x: mx.ones((len(x), 1))),
     "a tied head's damping": ("dense", "walk.statistics.TIED_DAMPING", 0.01),
     "the prior": ("experts", "walk.statistics.PRIOR_TOKENS", 0),

@@ -10,8 +10,10 @@ from mlxq.device import rounding
 from mlxq.grid import AFFINE_BITS, FLOAT_MODES, Grid
 from mlxq.methods.blockwise import solve_linears
 from mlxq.packing import Packed, pack, take_packed, unpack
+from mlxq.solvers import groups, hessian
 from mlxq.solvers.calibrated import restore_gain, solve, trial_errors
 from mlxq.solvers.exact import fit_exact, is_exact
+from mlxq.solvers.groups import NEIGHBOURS
 from mlxq.solvers.hessian import factor
 from mlxq.solvers.plain import is_finite, overflows, relative_error, round_plain
 from mlxq.upstream.blas import use_openblas
@@ -195,9 +197,36 @@ def test_damping_grows_until_cholesky_holds():
         factor(h[None] * mx.nan, 64)
 
 
-def test_a_trial_has_the_errors_of_the_real_solver():
+def test_a_trial_has_the_errors_of_the_real_solver_for_fine_grids(monkeypatch):
+    for module in ("groups", "calibrated"):
+        monkeypatch.setattr(f"mlxq.solvers.{module}.COARSE_BITS", 0)
+    monkeypatch.setattr(groups, "_compiled", groups._compiled.__wrapped__)
     x, weight = correlated(512, 64), mx.random.normal((1, 32, 64)).astype(mx.bfloat16)
     h = (x.T @ x)[None]
     for bits, error in zip((2, 4), trial_errors(weight, h, 32, (2, 4), 0.01), strict=True):
         real = output_error(x, weight, solve(weight, h, None, Grid(bits, 32)).packed)
         assert float(mx.square(x @ error[0].T).sum()) == pytest.approx(real, rel=0.1)
+
+
+@pytest.mark.parametrize("grid", [Grid(1, 32), Grid(2, 128), Grid(3, 64), Grid(2, symmetric=True)], ids=str)
+def test_a_coarse_group_takes_the_neighbouring_grid_with_the_least_loss(grid, monkeypatch):
+    x, values = correlated(512, grid.group_size), mx.random.normal((1, grid.group_size, 64))
+    h = x.T @ x + 10 * mx.eye(grid.group_size)
+    given = grid, mx.bfloat16, values, hessian._eliminate(h[None]), mx.array(float(grid.top))
+
+    def loss_of_rows(changes):
+        monkeypatch.setattr(groups, "NEIGHBOURS", changes)
+        miss = np.asarray(groups._round_group(*given)[1] - values, np.float64)[0]
+        return (miss * (np.asarray(h) @ miss)).sum(0)
+
+    best, *each = map(loss_of_rows, [NEIGHBOURS, *((change,) for change in NEIGHBOURS)])
+    assert np.allclose(best, np.min(each, 0), rtol=1e-3) and best.sum() < 0.95 * each[0].sum()
+
+
+@pytest.mark.parametrize("grid", [Grid(2), Grid(3, 32, integer_zero=True), Grid(5, 128)], ids=str)
+def test_the_loss_that_the_passes_add_up_is_the_true_one(grid):
+    x, weight = correlated(512, 256), mx.random.normal((1, 32, 256)).astype(mx.bfloat16)
+    solution, h = solve(weight, (x.T @ x)[None], None, grid), np.asarray(x.T @ x, np.float64)
+    miss = np.asarray(solution.packed.decode() - weight)[0]
+    damped = h + 0.01 * h.diagonal().mean() * np.eye(256)
+    assert np.allclose(solution.loss[0], (miss @ damped * miss).sum(1), rtol=2e-3)

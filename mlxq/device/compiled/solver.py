@@ -14,6 +14,7 @@ import numpy as np
 from mlxq.device.numpy_ops import blank, readable
 from mlxq.device.threads import cores, in_parallel
 from mlxq.grid import Grid
+from mlxq.solvers.groups import COARSE_BITS, NEIGHBOURS
 from mlxq.upstream.jit import FAST_MATH, Scalar, inline, kernel
 
 _TILE = 128
@@ -135,36 +136,43 @@ def _fit_grid(v: np.ndarray, importance: np.ndarray, top: np.ndarray, rule: Grid
 
 
 @inline
-def _add_rows(out: np.ndarray, i: int, a: np.ndarray, x: np.ndarray, count: int) -> None:
-    """out[i] += a[i, :count] @ x[:count], with `count` rounded up to a multiple of eight."""
-    for j in range(0, count, 8):
-        a0, a1, a2, a3 = a[i, j], a[i, j + 1], a[i, j + 2], a[i, j + 3]
-        a4, a5, a6, a7 = a[i, j + 4], a[i, j + 5], a[i, j + 6], a[i, j + 7]
-        rows = x[j : j + 8].reshape(8 * _TILE)
-        for t in range(_TILE):
-            first = a0 * rows[t] + a1 * rows[_TILE + t] + a2 * rows[2 * _TILE + t] + a3 * rows[3 * _TILE + t]
-            rest = a4 * rows[4 * _TILE + t] + a5 * rows[5 * _TILE + t] + a6 * rows[6 * _TILE + t]
-            out[i, t] += first + rest + a7 * rows[7 * _TILE + t]
+def _four(a: np.ndarray, i: int, j: int) -> Any:
+    return a[i, j], a[i, j + 1], a[i, j + 2], a[i, j + 3]
+
+
+@inline
+def _dot(a: Any, b: Any) -> Scalar:
+    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]
 
 
 @_fast
-def _add_product(out: np.ndarray, h: np.ndarray, x: np.ndarray) -> np.ndarray:
-    for i in range(len(h)):
-        _add_rows(out, i, h, x, len(h))
-    return out
+def _add_rows(out: np.ndarray, i: int, a: np.ndarray, x: np.ndarray, count: int) -> None:
+    """out[i : i + 4] += a[i : i + 4, :count] @ x[:count]. Four rows at once share their loads of `x`."""
+    sums = out[i : i + 4].reshape(4 * _TILE)
+    for j in range(0, count, 4):
+        rows, p, q = x[j : j + 4].reshape(4 * _TILE), _four(a, i, j), _four(a, i + 1, j)
+        r, s = _four(a, i + 2, j), _four(a, i + 3, j)
+        for t in range(_TILE):
+            column = rows[t], rows[_TILE + t], rows[2 * _TILE + t], rows[3 * _TILE + t]
+            sums[t] += _dot(p, column)
+            sums[_TILE + t] += _dot(q, column)
+            sums[2 * _TILE + t] += _dot(r, column)
+            sums[3 * _TILE + t] += _dot(s, column)
 
 
 @_fast
 def _sweep(position: np.ndarray, feedback: np.ndarray, top: np.ndarray, previous: np.ndarray) -> np.ndarray:
-    """Turns `position` into the codes, and returns the changes. `previous` may be `position` itself."""
-    change = np.zeros_like(position)
-    for i in range(len(position)):
-        _add_rows(position, i, feedback, change, i)
-        for t in range(_TILE):
-            change[i, t] = previous[i, t]
-        for t in range(_TILE):
-            position[i, t] = code = _nearest(position[i, t], top[t])
-            change[i, t] = code - change[i, t]
+    """Moves `position` in place, and returns the changes. `previous` may be `position` itself."""
+    change = np.empty_like(position)
+    for first in range(0, len(position), 4):
+        _add_rows(position, first, feedback, change, first)
+        for i in range(first, first + 4):
+            for j in range(first, i):
+                share = feedback[i, j]
+                for t in range(_TILE):
+                    position[i, t] += share * change[j, t]
+            for t in range(_TILE):
+                change[i, t] = _nearest(position[i, t], top[t]) - previous[i, t]
     return change
 
 
@@ -187,6 +195,12 @@ def _put(array: np.ndarray, first: int, tile: np.ndarray) -> None:
             row[t] = tile[g, t]
 
 
+@inline
+def _neighbour(fit: np.ndarray, top: np.ndarray, change: complex) -> tuple[np.ndarray, np.ndarray]:
+    growth = fit[0] * np.float32(change.real) * np.sqrt(np.float32(3) / top)
+    return fit[0] + growth, fit[1] - growth * top * _HALF + np.float32(1.5 * change.imag) * fit[0]
+
+
 @_fast
 def _round_group(rule: GridRule, start: int, end: int, tops: np.ndarray, arrays: Any) -> None:
     values, inverse, all_codes, scales, biases, rounded, losses = arrays
@@ -198,83 +212,87 @@ def _round_group(rule: GridRule, start: int, end: int, tops: np.ndarray, arrays:
             feedback[i, j] = inverse[j, i] / inverse[j, j]
     for first in range(start, end, _TILE):
         v, top = _tile(values, first), _tile(tops, first)[0]
-        fit = _fit_grid(v, importance, top, rule)
-        scale, bias, loss = fit[0], fit[1], np.zeros((1, _TILE), np.float32)
-        _make_divisible(scale, bias, rule)
+        fit, best = _fit_grid(v, importance, top, rule), np.empty((3, _TILE), np.float32)
+        position, codes = np.empty_like(v), np.empty_like(v)
+        for number in range(len(NEIGHBOURS) if rule[0] <= COARSE_BITS else 1):
+            (scale, bias), loss = _neighbour(fit, top, NEIGHBOURS[number]), np.zeros(_TILE, np.float32)
+            _make_divisible(scale, bias, rule)
+            steps = _ONE / scale
+            for g in range(size):
+                for t in range(_TILE):
+                    position[g, t] = (v[g, t] - bias[t]) * steps[t]
+            change = _sweep(position, feedback, top, position)
+            for g in range(size):
+                for t in range(_TILE):
+                    loss[t] += importance[g] * (change[g, t] * scale[t]) ** 2
+            better = (loss < best[2]) | (number == 0)
+            for g in range(size):
+                for t in range(_TILE):
+                    codes[g, t] = _nearest(position[g, t], top[t]) if better[t] else codes[g, t]
+            for t in np.flatnonzero(better):
+                best[0, t], best[1, t], best[2, t] = scale[t], bias[t], loss[t]
+        _put(all_codes, first, codes)
         for g in range(size):
             for t in range(_TILE):
-                v[g, t] = (v[g, t] - bias[t]) / scale[t]
-        change = _sweep(v, feedback, top, v)
-        _put(all_codes, first, v)
-        for g in range(size):
-            for t in range(_TILE):
-                v[g, t] = v[g, t] * scale[t] + bias[t]
-                loss[0, t] += importance[g] * (change[g, t] * scale[t]) ** 2
-        _put(scales, first, fit[:1])
-        _put(biases, first, fit[1:2])
+                v[g, t] = codes[g, t] * best[0, t] + best[1, t]
+        _put(scales, first, best[:1])
+        _put(biases, first, best[1:2])
         _put(rounded, first, v)
-        _put(losses, first, loss)
+        _put(losses, first, best[2:])
 
 
 @_fast
 def _refine_group(rule: GridRule, start: int, end: int, tops: np.ndarray, arrays: Any) -> None:
-    old_codes, old_scales, old_biases, old_errors, pulls, h, all_codes, scales, biases, errors, savings = (
-        arrays
-    )
+    old_codes, old_scales, old_biases, old_errors, slopes, h = arrays[:6]
+    all_codes, scales, biases, errors, savings = arrays[6:]
     size, ones, feedback = len(h), np.zeros(len(h), np.float32), np.empty_like(h)
     for i in range(size):
         for j in range(size):
             ones[j] += h[i, j]
             feedback[i, j] = -h[i, j] / h[i, i]
     for first in range(start, end, _TILE):
-        codes, error, top = _tile(old_codes, first), _tile(old_errors, first), _tile(tops, first)[0]
-        scale, bias = _tile(old_scales, first)[0], _tile(old_biases, first)[0]
-        slope, weighted = (
-            _add_product(_tile(pulls, first), h, error),
-            _add_product(np.zeros_like(codes), h, codes),
-        )
-        new, sums, fit = (
-            np.empty_like(codes),
-            np.zeros((4, _TILE), np.float32),
-            np.empty((3, _TILE), np.float32),
-        )
+        codes, error, slope = _tile(old_codes, first), _tile(old_errors, first), _tile(slopes, first)
+        scale, bias, top = _tile(old_scales, first)[0], _tile(old_biases, first)[0], _tile(tops, first)[0]
+        weighted, position = np.zeros_like(codes), np.empty_like(codes)
+        for g in range(0, size, 4):
+            _add_rows(weighted, g, h, codes, size)
+        sums, fit = np.zeros((4, _TILE), np.float32), np.empty((3, _TILE), np.float32)
         for g in range(size):
             for t in range(_TILE):
-                new[g, t] = slope[g, t] + weighted[g, t] * scale[t] + ones[g] * bias[t]
-            for t in range(_TILE):
+                pull = slope[g, t] + weighted[g, t] * scale[t] + ones[g] * bias[t]
                 sums[0, t] += ones[g] * codes[g, t]
-                sums[1, t] += new[g, t]
+                sums[1, t] += pull
                 sums[2, t] += weighted[g, t] * codes[g, t]
-                sums[3, t] += new[g, t] * codes[g, t]
-        for t in range(_TILE):
-            fit[0, t], fit[1, t] = scale[t], bias[t]
+                sums[3, t] += pull * codes[g, t]
+        fit[0], fit[1] = scale, bias
         _least_squares(sums, ones.sum(), rule, fit)
         _make_divisible(fit[0], fit[1], rule)
+        growth, shift, steps, saving = fit[0] - scale, fit[1] - bias, _ONE / fit[0], np.zeros_like(scale)
+        for g in range(size):
+            one, share = ones[g], _ONE / h[g, g]
+            for t in range(_TILE):
+                new_slope = slope[g, t] - weighted[g, t] * growth[t] - one * shift[t]
+                saving[t] += (codes[g, t] * growth[t] + shift[t]) * (slope[g, t] + new_slope)
+                position[g, t] = codes[g, t] + new_slope * steps[t] * share
+        change = _sweep(position, feedback, top, codes)
+        for g in range(size):
+            diagonal = h[g, g]
+            for t in range(_TILE):
+                moved, miss = change[g, t] * fit[0, t], (position[g, t] - codes[g, t]) * fit[0, t]
+                saving[t] += diagonal * moved * (_TWO * miss - moved)
         for g in range(size):
             for t in range(_TILE):
-                miss = (new[g, t] - ones[g] * fit[1, t]) / fit[0, t] - weighted[g, t]
-                new[g, t] = codes[g, t] + miss / h[g, g]
-        step, saving = _sweep(new, feedback, top, codes), np.zeros((1, _TILE), np.float32)
-        for g in range(size):
-            for t in range(_TILE):
-                step[g, t] = new[g, t] * fit[0, t] - codes[g, t] * scale[t] + (fit[1, t] - bias[t])
-        curve = _add_product(np.zeros_like(codes), h, step)
-        for g in range(size):
-            for t in range(_TILE):
-                saving[0, t] += step[g, t] * (_TWO * slope[g, t] - curve[g, t])
-        for g in range(size):
-            for t in range(_TILE):
-                better = saving[0, t] > 0
-                codes[g, t] = new[g, t] if better else codes[g, t]
-                error[g, t] -= step[g, t] if better else _ZERO
+                step = codes[g, t] * growth[t] + shift[t] + change[g, t] * fit[0, t]
+                error[g, t] -= step if saving[t] > 0 else _ZERO
+                codes[g, t] += change[g, t] if saving[t] > 0 else _ZERO
         for t in range(_TILE):
-            if not saving[0, t] > 0:
-                fit[0, t], fit[1, t], saving[0, t] = scale[t], bias[t], _ZERO
+            if not saving[t] > 0:
+                fit[0, t], fit[1, t], saving[t] = scale[t], bias[t], _ZERO
         _put(all_codes, first, codes)
         _put(scales, first, fit[:1])
         _put(biases, first, fit[1:2])
         _put(errors, first, error)
-        _put(savings, first, saving)
+        _put(savings, first, saving.reshape(1, _TILE))
 
 
 def _run(step: Callable[..., None], grid: Grid, dtype: mx.Dtype, top: mx.array, *inputs: mx.array) -> Any:
@@ -304,9 +322,9 @@ def round_group(grid: Grid, dtype: mx.Dtype, v: mx.array, inverse: mx.array, top
 
 
 def refine_group(
-    grid: Grid, dtype: mx.Dtype, group: Any, error: mx.array, pull: mx.array, h: mx.array, top: mx.array
+    grid: Grid, dtype: mx.Dtype, group: Any, error: mx.array, slope: mx.array, h: mx.array, top: mx.array
 ) -> Any:
-    return _run(_refine_group, grid, dtype, top, *group, error, pull, h)
+    return _run(_refine_group, grid, dtype, top, *group, error, slope, h)
 
 
 @_fast
