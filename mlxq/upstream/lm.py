@@ -1,5 +1,6 @@
 """The private names of mlx-lm that mlxq relies on."""
 
+import sys
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,8 @@ def wrapped_tokenizer(folder: Path, stops: Any, defaults: dict[str, Any], trust_
     # mlx-lm imports the stated type's module for these, and its `olmo`, which mlxq never runs, exits.
     with suppress(SystemExit), redirect_stdout(None):
         defaults = defaults | (utils._tokenizer_defaults(folder) or {})
-    settings = {"trust_remote_code": trust_remote_code}
+    # mlxq cuts text into windows itself, so transformers' warning of a long text would be false.
+    settings = {"trust_remote_code": trust_remote_code, "model_max_length": sys.maxsize}
     return utils._load_tokenizer(folder, settings, eos_token_ids=stops, defaults=defaults)
 
 

@@ -1,6 +1,7 @@
 """Calibration and evaluation text, as people save and publish it."""
 
 import json
+import logging
 import sys
 
 import pytest
@@ -12,7 +13,7 @@ from mlxq import MlxqError
 from mlxq.corpus import documents
 from mlxq.corpus.documents import read_documents
 from mlxq.corpus.records import to_document
-from mlxq.corpus.tokens import as_text, render
+from mlxq.corpus.tokens import as_text, render, to_windows
 from mlxq.source.architecture import load_tokenizer
 from mlxq.textfile import read_text
 
@@ -29,6 +30,15 @@ def tokenizer(tmp_path_factory):
 @pytest.fixture
 def texts(tokenizer):
     return lambda name, **options: [render(d, tokenizer) for d in read_documents(name, **options)]
+
+
+def test_a_text_longer_than_the_context_is_cut_without_a_warning(tmp_path, caplog, monkeypatch):
+    settings_file = make_model(tmp_path) / "tokenizer_config.json"
+    settings_file.write_text(json.dumps(json.loads(settings_file.read_text()) | {"model_max_length": 64}))
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    caplog.set_level(logging.WARNING, "transformers")
+    assert to_windows([[{"text": "a" * 200}]], load_tokenizer(tmp_path), 128, 64).shape == (2, 64)
+    assert "sequence length" not in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
