@@ -115,8 +115,7 @@ def test_a_file_hides_a_bundled_name_and_a_folder_does_not(tmp_path, monkeypatch
 
 @pytest.mark.parametrize(
     ("name", "experts", "rest"),
-    [("4bit-moe", 4, 8), ("ternary-moe", 2, 2), ("mxfp4", 4, 4)]
-    + [(f"{n}bit", n, n) for n in (2, 3, 4, 5, 6, 8)],
+    [("ternary-moe", 2, 2), ("mxfp4", 4, 4)] + [(f"{n}bit", n, n) for n in (2, 3, 4, 5, 6, 8)],
 )
 def test_bundled_recipes_fit_every_shape_of_model(name, experts, rest):
     only_embedding = Layout((ModuleInfo("wte", (64, 64), role="embedding", tied=True),))
@@ -143,6 +142,13 @@ def test_the_moe_recipes_follow_roles_under_any_name_and_width(n, stack, down, w
     assert row_of(plan, "up_proj").grid == row_of(plan, "gate_proj").grid == Grid(n, group)
     names = ("q_proj", "k_proj", "v_proj", "shared_expert.down_proj", "embed_tokens", "lm_head")
     assert [row_of(plan, name).grid.bits for name in names] == [4, 5, 6, 4, 5, 6]
+
+
+def test_the_4_bit_moe_recipe_widens_every_down_projection():
+    plan = planned("4bit-moe", decoder(5, 4, width=192))
+    experts = {row.module.path: row.grid for row in plan.rows if row.module.role == "experts"}
+    assert experts == {path: Grid(4 + ("down" in path or ".4." in path), 64) for path in experts}
+    assert [row_of(plan, name).grid.bits for name in ("q_proj", "v_proj", "lm_head")] == [5, 6, 6]
 
 
 def test_the_moe_recipes_widen_the_same_share_of_layers_at_any_depth():
