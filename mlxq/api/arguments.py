@@ -87,6 +87,7 @@ def open_request(
         given("train_routers", False),
         parse_memory(given("max_memory")),
         cluster or Cluster(),
+        any(given(name) is not None for name in ("target_bits", "target_size", "fit")),
     )
 
 

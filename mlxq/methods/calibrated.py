@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from mlxq.arguments import as_list
 from mlxq.corpus.batches import NO_CHAT, calibration_batches, chat_opening
-from mlxq.corpus.calibration import CalibrationText, calibration_text, default_tokens
+from mlxq.corpus.calibration import CalibrationText, calibration_text
 from mlxq.corpus.images import split_images
 from mlxq.errors import MlxqError
 from mlxq.grid import Grid
@@ -67,7 +67,7 @@ class Calibrated(Method):
 
     @property
     def default_tokens(self) -> int:
-        return default_tokens(self.plan.layout, self.request.source.config)
+        return self.request.default_tokens
 
     @cached_property
     def lossy(self) -> dict[str, Grid]:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from mlxq.arguments import Files, as_list
+from mlxq.corpus.calibration import MOST_DEFAULT_TOKENS, default_tokens
 from mlxq.errors import MlxqError
 from mlxq.layout import Layout
 from mlxq.output.results import Done, Results
@@ -35,6 +36,8 @@ class Request:
     max_memory: int | None = None
     """Bytes, or None for what the machine has."""
     cluster: Cluster = field(default_factory=Cluster)
+    has_target: bool = False
+    """Whether the recipe is searched for."""
 
     def __post_init__(self) -> None:
         for name in ("calibration_tokens", "distil_tokens"):
@@ -58,6 +61,13 @@ class Request:
     def recorded_calibration(self) -> dict[str, Any]:
         """The recipe's `$calibration`."""
         return dict(self.recipe.calibration) if self.recipe else {}
+
+    @property
+    def default_tokens(self) -> int:
+        """How many tokens to calibrate on. With a target, a MoE gets the most, for the best of its size."""
+        if self.has_target and self.layout.has_experts:
+            return MOST_DEFAULT_TOKENS
+        return default_tokens(self.layout, self.source.config)
 
     def likely_tokens(self, default: int) -> int:
         """How many tokens calibration will take, without reading the text."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from mlxq.corpus.calibration import CalibrationText, calibration_text, default_tokens
+from mlxq.corpus.calibration import CALIBRATION_TOKENS, CalibrationText, calibration_text
 from mlxq.errors import MlxqError
 from mlxq.methods.lossless import prove_lossless
 from mlxq.methods.protocol import Request
@@ -73,7 +73,7 @@ class Searcher:
     def costs(self, plan: Plan) -> list[Phase]:
         """The memory, disk and time of the measurement, which are the same for every target."""
         request, config = self.request, self.request.source.config
-        model = CostModel(plan, config, request.likely_tokens(default_tokens(request.layout, config)))
+        model = CostModel(plan, config, request.likely_tokens(CALIBRATION_TOKENS))
         phases: list[Phase] = [partial(model.gradient_cost, covariances=False), model.search_cost]
         return [model.sampling_cost, *phases] if request.writes_own_text else phases
 
@@ -154,7 +154,7 @@ class Searcher:
         return sorted({one.nbytes: self.predicted_kl(one) for one in [*plans, plan]}.items())
 
     def recipe(self, plan: Plan, target: Target) -> dict[str, Any]:
-        """`plan` as a short recipe, with the base's settings of its method."""
+        """`plan` as a short recipe, with the base's settings of its method, and a MoE's tokens."""
         location, header = self.request.source.location, dict[str, Any]({"$description": target.description})
         if location.repo:
             header |= {"$model": location.repo, "$revision": str(location.revision)}
@@ -164,6 +164,9 @@ class Searcher:
             kept = {"$tuning": self.request.recipe.tuning, "$calibration": self.request.recipe.calibration}
             kept["$distillation"] = self.request.recipe.distillation
             header |= {key: value for key, value in kept.items() if value}
+        if self.request.layout.has_experts and self.request.method.calibrates:
+            tokens = self.request.likely_tokens(self.request.default_tokens)
+            header["$calibration"] = header.get("$calibration", {}) | {"tokens": tokens}
         return header | folded_recipe(plan)
 
     def choose(self, target: Target) -> Plan:
