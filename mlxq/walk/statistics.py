@@ -90,9 +90,9 @@ class _Sums:
         )
         x = rows.x * (root := mx.sqrt(weights))
         for start in range(0, self._width, self._step):
-            self.strips[start] = _added(
-                self.strips.get(start), x[:, start : start + self._step], x[:, start:]
-            )
+            # A product would copy the strip anyway, and on a CPU ten times slower, as its transpose.
+            strip = mx.contiguous(x[:, start : start + self._step])
+            self.strips[start] = _added(self.strips.get(start), strip, x[:, start:])
         if drift and rows.source is not None:
             miss = rows.source * root - x
             if self._projection is not None:
