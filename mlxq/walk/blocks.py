@@ -151,7 +151,7 @@ class Walk:
         )
         sizes = (array.nbytes for moe in moe_top_k for array in arrays_in(self._moe_layers[moe].parameters()))
         # A GPU decodes every expert for each group. A CPU does not, and pays more for fresh memory.
-        room = budget.cache // 4 if stand_ins() else min(max(budget.held, sum(sizes)), budget.work // 3)
+        room = budget.cache // 2 if stand_ins() else min(max(budget.held, sum(sizes)), budget.work // 3)
         group = list[BatchState]()
         for one in (one for one in self._all() if one.outer.path == self._stage):
             size = fan * sum(other.state.nbytes for other in [*group, one])
