@@ -95,10 +95,14 @@ def _divisible(scale: mx.array, bias: mx.array, grid: Grid, dtype: mx.Dtype) -> 
     return as_stored(mx.where(scale == 0, least, scale), bias, grid, dtype)
 
 
+def _changes(grid: Grid) -> mx.array:
+    """The stretch and shift [C, 2] of each grid that is tried."""
+    return mx.array([[n.real, n.imag] for n in (NEIGHBOURS if grid.bits <= COARSE_BITS else NEIGHBOURS[:1])])
+
+
 def _neighbours(scale: mx.array, bias: mx.array, grid: Grid, top: mx.array) -> tuple[mx.array, mx.array]:
     """The scales and biases [E, 1, C, N] of the grids around one. The finer a grid, the less it stretches."""
-    changes = NEIGHBOURS if grid.bits <= COARSE_BITS else NEIGHBOURS[:1]
-    stretch, shift = mx.array([[[change.real], [change.imag]] for change in changes]).swapaxes(0, 1)
+    stretch, shift = mx.split(_changes(grid), 2, 1)
     growth = scale * stretch * mx.sqrt(3 / top)
     return (scale + growth)[:, None], (bias - growth * top / 2 + 1.5 * shift * scale)[:, None]
 
@@ -185,7 +189,7 @@ def rounder(grid: Grid, dtype: mx.Dtype) -> Callable[..., tuple[Group, mx.array,
     if stand_ins():
         from mlxq.device.compiled.solver import round_group
 
-        return partial(round_group, grid, dtype)
+        return partial(round_group, grid, dtype, _changes(grid))
     return _compiled(_round_group, grid, dtype)
 
 

@@ -54,7 +54,8 @@ def test_both_steps_agree_row_by_row(grid, dtype, monkeypatch):
     values, top, inverse = weight.swapaxes(1, 2), mx.array(float(grid.top)), hessian._eliminate(h)
     assert mx.allclose(solver.inverse_factor(h), inverse, atol=1e-4 * inverse.max().item())
     group, rounded, _ = defined = groups._round_group(grid, dtype, values, inverse, top)
-    assert same_rows(solver.round_group(grid, dtype, values, inverse, top), defined) > 0.95
+    compiled = solver.round_group(grid, dtype, groups._changes(grid), values, inverse, top)
+    assert same_rows(compiled, defined) > 0.95
     given = group, values - rounded, h @ mx.random.normal(values.shape) * group[1] / 4, h, top
     assert (
         same_rows(solver.refine_group(grid, dtype, *given), groups._refine_group(grid, dtype, *given)) > 0.95

@@ -14,7 +14,6 @@ import numpy as np
 from mlxq.device.numpy_ops import blank, readable
 from mlxq.device.threads import cores, in_parallel
 from mlxq.grid import Grid
-from mlxq.solvers.groups import COARSE_BITS, NEIGHBOURS
 from mlxq.upstream.jit import FAST_MATH, Scalar, inline, kernel
 
 _TILE = 128
@@ -196,14 +195,14 @@ def _put(array: np.ndarray, first: int, tile: np.ndarray) -> None:
 
 
 @inline
-def _neighbour(fit: np.ndarray, top: np.ndarray, change: complex) -> tuple[np.ndarray, np.ndarray]:
-    growth = fit[0] * np.float32(change.real) * np.sqrt(np.float32(3) / top)
-    return fit[0] + growth, fit[1] - growth * top * _HALF + np.float32(1.5 * change.imag) * fit[0]
+def _neighbour(fit: np.ndarray, top: np.ndarray, change: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    growth = fit[0] * change[0] * np.sqrt(np.float32(3) / top)
+    return fit[0] + growth, fit[1] - growth * top * _HALF + np.float32(1.5) * change[1] * fit[0]
 
 
 @_fast
 def _round_group(rule: GridRule, start: int, end: int, tops: np.ndarray, arrays: Any) -> None:
-    values, inverse, all_codes, scales, biases, rounded, losses = arrays
+    values, inverse, changes, all_codes, scales, biases, rounded, losses = arrays
     size = len(inverse)
     importance, feedback = np.empty(size, np.float32), np.empty_like(inverse)
     for j in range(size):
@@ -214,8 +213,8 @@ def _round_group(rule: GridRule, start: int, end: int, tops: np.ndarray, arrays:
         v, top = _tile(values, first), _tile(tops, first)[0]
         fit, best = _fit_grid(v, importance, top, rule), np.empty((3, _TILE), np.float32)
         position, codes = np.empty_like(v), np.empty_like(v)
-        for number in range(len(NEIGHBOURS) if rule[0] <= COARSE_BITS else 1):
-            (scale, bias), loss = _neighbour(fit, top, NEIGHBOURS[number]), np.zeros(_TILE, np.float32)
+        for number in range(len(changes)):
+            (scale, bias), loss = _neighbour(fit, top, changes[number]), np.zeros(_TILE, np.float32)
             _make_divisible(scale, bias, rule)
             steps = _ONE / scale
             for g in range(size):
@@ -229,8 +228,9 @@ def _round_group(rule: GridRule, start: int, end: int, tops: np.ndarray, arrays:
             for g in range(size):
                 for t in range(_TILE):
                     codes[g, t] = _nearest(position[g, t], top[t]) if better[t] else codes[g, t]
-            for t in np.flatnonzero(better):
-                best[0, t], best[1, t], best[2, t] = scale[t], bias[t], loss[t]
+            for t in range(_TILE):
+                if better[t]:
+                    best[0, t], best[1, t], best[2, t] = scale[t], bias[t], loss[t]
         _put(all_codes, first, codes)
         for g in range(size):
             for t in range(_TILE):
@@ -317,8 +317,10 @@ def _run(step: Callable[..., None], grid: Grid, dtype: mx.Dtype, top: mx.array, 
     return results[:3], *results[3:]
 
 
-def round_group(grid: Grid, dtype: mx.Dtype, v: mx.array, inverse: mx.array, top: mx.array) -> Any:
-    return _run(_round_group, grid, dtype, top, v, inverse)
+def round_group(
+    grid: Grid, dtype: mx.Dtype, changes: mx.array, v: mx.array, inverse: mx.array, top: mx.array
+) -> Any:
+    return _run(_round_group, grid, dtype, top, v, inverse, mx.tile(changes, (len(v), 1, 1)))
 
 
 def refine_group(
