@@ -64,7 +64,7 @@ class Request:
 
     @property
     def default_tokens(self) -> int:
-        """How many tokens to calibrate on. With a target, a MoE gets the most, for the best of its size."""
+        """How many tokens to calibrate on. A MoE whose recipe is searched for gets the largest default."""
         if self.has_target and self.layout.has_experts:
             return MOST_DEFAULT_TOKENS
         return default_tokens(self.layout, self.source.config)

@@ -19,7 +19,7 @@ _BATCH_TOKENS = 2048
 _BATCH_VALUES = 1 << 24
 
 _SWEEP_VALUES = 7168
-"""What a row holds while a group of 128 is swept on all of its neighbouring grids."""
+"""Floats for each row of a weight, while a group of 128 is swept on eight grids at once."""
 
 _CPU_WEIGHTS = 1 << 21
 """Experts are solved no faster on a CPU in larger chunks."""

@@ -37,6 +37,7 @@ PARTS = {
         "solvers.calibrated.refiner",
         lambda *_: lambda old, error, *_, top: (old, error, 0),
     ),
+    "the second refinement": ("dense", "solvers.calibrated.COARSE_BITS", 0),
     "outlier tokens": ("dense", "walk.statistics.outlier_token_weights", lambda x: mx.ones((len(x), 1))),
     "a tied head's damping": ("dense", "walk.statistics.TIED_DAMPING", 0.01),
     "the prior": ("experts", "walk.statistics.PRIOR_TOKENS", 0),
