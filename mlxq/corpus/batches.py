@@ -43,10 +43,15 @@ def chat_opening(tokenizer: Any) -> list[int] | None:
 
 
 def openings_of(windows: mx.array, tokenizer: Any) -> mx.array:
-    """Openings [count, LENGTH]: tokens from all over the windows, each as the start of a text or a chat."""
+    """Openings [count, LENGTH]: tokens from all over the windows, each as the start of a text or a chat.
+
+    Every second one starts with a token from all over the vocabulary, since rare tokens lose the sink first.
+    """
     tokens = windows.flatten()
     starts = mx.arange(_SPACING // 2, len(tokens) - LENGTH, _SPACING)
     openings = tokens[starts[:, None] + mx.arange(LENGTH)]
+    rare = len(openings) // 2
+    openings[1::2, 0] = ((mx.arange(rare) + 0.5) / rare * tokenizer.vocab_size).astype(mx.int32)
     for place, token in enumerate(opening_tokens(tokenizer)[:LENGTH]):
         openings[:, place] = token
     if (ids := chat_opening(tokenizer)) is None:

@@ -15,8 +15,14 @@ def test_texts_open_with_tokens_from_all_over_and_chats_with_their_template(tmp_
     openings = openings_of(WINDOWS, tokenizer).tolist()
     chat = tokenizer.encode("<|user|>H")
     assert len(openings) == 32 and openings.count(chat) == 2
-    others = [pair for pair in openings if pair != chat]
-    assert len({first for first, _ in others}) == 30 and all(b == a + 1 for a, b in others)
+    others = [pair for pair in openings[::2] if pair != chat]
+    assert len({first for first, _ in others}) == 14 and all(b == a + 1 for a, b in others)
+
+
+def test_half_of_the_openings_start_with_tokens_from_all_over_the_vocabulary(tmp_path):
+    tokenizer = load_tokenizer(make_model(tmp_path))
+    firsts = openings_of(WINDOWS, tokenizer)[1::2, 0].tolist()
+    assert [16 * token // tokenizer.vocab_size for token in firsts] == list(range(16))
 
 
 def test_a_model_whose_texts_open_with_one_token_sees_no_other(tmp_path):
