@@ -19,8 +19,6 @@ from mlxq.walk.budget import parse_memory
 from mlxq.walk.cluster import Cluster
 from mlxq.wording import argument
 
-"""The widths that have a bundled recipe."""
-
 
 def _with_groups(recipe: Recipe, size: int) -> Recipe:
     """The recipe with groups of `size`, or the largest that fit, in each affine rule that names none."""
@@ -77,22 +75,22 @@ def open_request(
         notice(f"No model was given, so the recipe's is used: {model}.")
     if recipe and recipe.model == os.fspath(model) and not Path(model).is_dir():
         revision = revision or recipe.revision
+    has_target = any(given(name) is not None for name in ("target_bits", "target_size", "fit"))
     return Request(
         Source(model, revision, arguments["trust_remote_code"], given("text_only", False), download=download),
         recipe,
-        method_named(choose_method(given("method"), recipe)),
+        method_named(choose_method(given("method"), recipe, "auto" if has_target else DEFAULT_METHOD)),
         given("calibration", ()),
         given("calibration_tokens"),
         given("distil_tokens"),
         given("train_routers", False),
         parse_memory(given("max_memory")),
         cluster or Cluster(),
-        any(given(name) is not None for name in ("target_bits", "target_size", "fit")),
     )
 
 
-def choose_method(method: str | None, recipe: Recipe | None) -> str:
-    method = method or (recipe.method if recipe else None) or DEFAULT_METHOD
+def choose_method(method: str | None, recipe: Recipe | None, default: str = DEFAULT_METHOD) -> str:
+    method = method or (recipe.method if recipe else None) or default
     if method not in METHODS:
         raise MlxqError(f"There is no method {method!r}. Choose from {', '.join(METHODS)}.")
     return method

@@ -51,8 +51,8 @@ def quantize(
     target the recipe is searched for, and `recipe` pins what it names. A target is `target_bits`,
     `target_size`, or `fit`: a Mac's memory or `"here"`, with room for `context` tokens. With `max_read`,
     experts may stay on disk there, and a token reads at most that much. `model` and `method` default to the
-    recipe's; the method is otherwise `calibrated`. `calibration` names text, or `"self"`. Towers and MTP
-    heads are kept unless `text_only`. A run that was stopped goes on where it was.
+    recipe's; the method is otherwise `auto` with a target, and `calibrated` without. `calibration` names
+    text, or `"self"`. Towers and MTP heads are kept unless `text_only`. A stopped run goes on where it was.
 
         mlxq.quantize("HuggingFaceTB/SmolLM2-135M-Instruct", "4bit", "smol-4bit")
     """

@@ -126,7 +126,7 @@ def quantize_module(
     inputs = [batches] if isinstance(batches, mx.array | Mapping) else list(batches)
     inputs = [batch for batch in inputs if not _is_empty(batch)]
     _check(module, inputs, method)
-    if method not in ("rtn", "calibrated"):
+    if method not in ("rtn", "calibrated", "auto"):
         notice(f"The {method} method needs a language model's logits, so the calibrated one is used.")
     blocks = repeated_blocks(module)
     layout = layout_of(module, blocks, _obstacles(module, run, inputs[0]) if inputs else {}, {})

@@ -20,7 +20,8 @@ trust_remote_code = _source("--trust-remote-code", is_flag=True, help="Run code 
 method = _rounding(
     "--method",
     type=click.Choice(METHODS),
-    help="How weights are rounded. The default is the recipe's $method, else calibrated.",
+    help="How weights are rounded. The default is the recipe's $method, else auto with a target "
+    "and calibrated without.",
 )
 calibration = _rounding(
     "--calibration",
@@ -72,12 +73,12 @@ group_size = size_option(
     help="32, 64 or 128, where the recipe names no group size.",
 )
 distil_tokens = _rounding(
-    "--distil-tokens", type=int, metavar="N", help="With --method distilled, how many tokens to train on."
+    "--distil-tokens", type=int, metavar="N", help="How many tokens a distillation trains on."
 )
 train_routers = _rounding(
     "--train-routers",
     is_flag=True,
-    help="With --method distilled, also train the routers that the recipe keeps at 16 bits.",
+    help="In a distillation, also train the routers that the recipe keeps at 16 bits.",
 )
 text_only = _source("--text-only", is_flag=True, help="Leave out vision and audio towers and MTP heads.")
 

@@ -11,7 +11,7 @@ from mlxq.exporting.writers.constraints import constrain
 from mlxq.exporting.writers.container import WRITERS, Container
 from mlxq.exporting.writers.loaders import loader_notes, obstacles, tried_with
 from mlxq.exporting.writers.placement import Placement
-from mlxq.methods.protocol import Request
+from mlxq.methods.protocol import Request, method_named
 from mlxq.output.report import Report
 from mlxq.output.shards import ShardWriter, write_empty_shards
 from mlxq.output.workspace import Workspace
@@ -109,6 +109,8 @@ class GptqSink:
 
 def gptq_job(request: Request, format: str, vllm: bool) -> Job:
     """`format` is a key of `WRITERS`."""
+    if request.method.name() == "auto":
+        request = replace(request, method=method_named("calibrated"))
     source, recipe = request.source, request.recipe
     if request.method.trains:
         raise MlxqError(

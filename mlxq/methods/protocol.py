@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from mlxq.arguments import Files, as_list
-from mlxq.corpus.calibration import MOST_DEFAULT_TOKENS, default_tokens
+from mlxq.corpus.calibration import default_tokens
 from mlxq.errors import MlxqError
 from mlxq.layout import Layout
 from mlxq.output.results import Done, Results
@@ -36,8 +36,6 @@ class Request:
     max_memory: int | None = None
     """Bytes, or None for what the machine has."""
     cluster: Cluster = field(default_factory=Cluster)
-    has_target: bool = False
-    """Whether the recipe is searched for."""
 
     def __post_init__(self) -> None:
         for name in ("calibration_tokens", "distil_tokens"):
@@ -64,9 +62,7 @@ class Request:
 
     @property
     def default_tokens(self) -> int:
-        """How many tokens to calibrate on. A MoE whose recipe is searched for gets the largest default."""
-        if self.has_target and self.layout.has_experts:
-            return MOST_DEFAULT_TOKENS
+        """How many tokens to calibrate on."""
         return default_tokens(self.layout, self.source.config)
 
     def likely_tokens(self, default: int) -> int:

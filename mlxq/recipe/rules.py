@@ -13,7 +13,7 @@ AS_IS = 16
 UNTIED_HEAD = "untied_head"
 """In a key: the role `head`, but not an embedding that is tied to it."""
 MODES = ("affine", *FLOAT_MODES)
-METHODS = ("rtn", "calibrated", "tuned", "distilled")
+METHODS = ("rtn", "calibrated", "tuned", "distilled", "auto")
 """Each is a module of `mlxq.methods` whose `METHOD` is a `Method`. A later one builds on those before it."""
 DEFAULT_METHOD = "calibrated"
 TUNING = ("iters", "lr", "minmax_lr", "nsamples")

@@ -154,7 +154,7 @@ class Searcher:
         return sorted({one.nbytes: self.predicted_kl(one) for one in [*plans, plan]}.items())
 
     def recipe(self, plan: Plan, target: Target) -> dict[str, Any]:
-        """`plan` as a short recipe, with the base's settings of its method, and a MoE's tokens."""
+        """`plan` as a short recipe, with the base's settings of its method."""
         location, header = self.request.source.location, dict[str, Any]({"$description": target.description})
         if location.repo:
             header |= {"$model": location.repo, "$revision": str(location.revision)}
@@ -164,9 +164,6 @@ class Searcher:
             kept = {"$tuning": self.request.recipe.tuning, "$calibration": self.request.recipe.calibration}
             kept["$distillation"] = self.request.recipe.distillation
             header |= {key: value for key, value in kept.items() if value}
-        if self.request.layout.has_experts and self.request.method.calibrates:
-            tokens = self.request.likely_tokens(self.request.default_tokens)
-            header["$calibration"] = header.get("$calibration", {}) | {"tokens": tokens}
         return header | folded_recipe(plan)
 
     def choose(self, target: Target) -> Plan:

@@ -9,7 +9,6 @@ import pytest
 from models import contents, make_model, make_own_model
 
 import mlxq
-from mlxq.api.arguments import open_request
 from mlxq.corpus import tokens
 from mlxq.device.kernels import cpu_kernels
 from mlxq.methods.protocol import Request, method_named
@@ -40,15 +39,6 @@ def test_the_default_tokens_grow_with_experts(tmp_path, notices, experts, method
     request = Request(Source(folder), None, method_named(method), [text] if characters else ())
     calibration = request.method(request, mlxq.plan(folder, "4bit"))
     assert calibration.text.given.size == expected and "fewer" not in notices()
-
-
-@pytest.mark.parametrize(("architecture", "expected"), [("qwen3_moe", 49152), ("llama", 16384)])
-def test_with_a_target_a_moe_gets_the_most_tokens_and_its_recipe_says_so(tmp_path, architecture, expected):
-    folder, saved = make_model(tmp_path / "m", architecture, num_hidden_layers=1), tmp_path / "recipe.json"
-    plan = mlxq.plan(folder, target_bits=4, save=saved)
-    for given in ({"target_bits": 4}, {"recipe": saved}):
-        request = open_request({"model": folder, "trust_remote_code": False} | given)
-        assert request.method(request, plan).text.given.size == expected
 
 
 def test_the_stand_in_kernels_have_the_gradients_of_the_real_ones(tmp_path, stand_ins):

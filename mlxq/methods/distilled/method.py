@@ -114,20 +114,26 @@ class Distilled(Calibrated):
         return self.request.recipe.distillation if self.request.recipe else {}
 
     @property
+    def default_training_tokens(self) -> int:
+        return MOST_DEFAULT_TOKENS if on_cpu() and self.plan.layout.size > _LARGE_FOR_A_CPU else _TOKENS
+
+    @property
     def training_tokens(self) -> int:
         """How many tokens to train on: as asked, or as the recipe records, or a default."""
-        default = MOST_DEFAULT_TOKENS if on_cpu() and self.plan.layout.size > _LARGE_FOR_A_CPU else _TOKENS
-        return self.request.distil_tokens or self._recorded.get("tokens", default)
+        return self.request.distil_tokens or self._recorded.get("tokens", self.default_training_tokens)
+
+    @property
+    def trains_routers(self) -> bool:
+        return self.request.train_routers or self._recorded.get("routers", False)
 
     @cached_property
     def text(self) -> CalibrationText:
         return self.read_text(self.request.recorded_calibration, later=self.training_tokens)
 
     @cached_property
-    def _trainable(self) -> Trainable:
+    def trainable(self) -> Trainable:
         """The tensors that may be trained. A module that turns out to be exact is dropped later."""
-        routers = self.request.train_routers or self._recorded.get("routers", False)
-        trainable = _trained(self.request.source, self.plan, self.lossy, routers)
+        trainable = _trained(self.request.source, self.plan, self.lossy, self.trains_routers)
         _check_gradients(self.request.source, self.request.schedule, trainable)
         return trainable
 
@@ -155,7 +161,7 @@ class Distilled(Calibrated):
             notice(f"The recipe rounds nothing to {MOST_BITS} bits or fewer, so there is nothing to distil.")
             return {}
         return {
-            "$distillation": {"tokens": self._training_text.tokens, "routers": bool(self._trainable.routers)}
+            "$distillation": {"tokens": self._training_text.tokens, "routers": bool(self.trainable.routers)}
         }
 
     def fingerprint(self) -> list[Any] | None:
@@ -184,15 +190,16 @@ class Distilled(Calibrated):
 
     def run(self, done: Done, resources: Resources, progress: Progress) -> Results:
         yield from super().run(done, resources, progress)
-        if not self.lossy or any(record["distillation"] for record in done.records):
-            return
+        if self.lossy and not any(record["distillation"] for record in done.records):
+            yield from self.distil(done, resources, progress)
+
+    def distil(self, done: Done, resources: Resources, progress: Progress) -> Results:
+        """Train the calibrated model that `done` holds, and yield its best state."""
         start = latest_figures(done.records)
         if not (rounded := {path for path in start if start[path]["solver"] not in ("exact", "carried")}):
             notice("No weight had to be rounded, so there is nothing to distil.")
             return
-        trainable = replace(
-            self._trainable, modules=tuple(p for p in self._trainable.modules if p in rounded)
-        )
+        trainable = replace(self.trainable, modules=tuple(p for p in self.trainable.modules if p in rounded))
         # Saved states belong to one start.
         root, key = cast(Path, resources.folder), hashlib.sha256(json.dumps(start).encode()).hexdigest()[:16]
         (folder := root / f"distillation-{key}").mkdir(exist_ok=True)
