@@ -33,19 +33,21 @@ class Auto(Distilled):
         return min(self.request.likely_tokens(CALIBRATION_TOKENS), CALIBRATION_TOKENS)
 
     @property
-    def _wants_training(self) -> bool:
-        asked = self.request.distil_tokens or self.trains_routers or self._recorded.get("tokens")
+    def _is_worth_training(self) -> bool:
+        asked = self.request.distil_tokens or self.request.train_routers or self._recorded
         return bool(asked) or self.plan.bits_per_weight < COARSE_BITS_PER_WEIGHT
+
+    @property
+    def wants_training(self) -> bool:
+        return self._is_worth_training and bool(self.lossy)
 
     def _obstacle(self, exact: bool) -> str | None:
         """Why the model cannot be trained here, as a note for the user."""
         limit = self.request.max_memory or Budget.default().limit
-        cost = estimate(self.request.source, super().costs(exact), limit, "", self.plan)
+        cost = estimate(self.request.source, super().training_costs(exact), limit, "", self.plan)
         if cost.obstacle:
-            needed = size_text(cost.least_memory)
-            return (
-                f"Not distilled, since that needs {needed} of memory, and the budget is {size_text(limit)}."
-            )
+            needed, allowed = size_text(cost.least_memory), size_text(limit)
+            return f"Not distilled, since that needs {needed} of memory, and the budget is {allowed}."
         try:
             _ = self.trainable
         except MlxqError:
@@ -54,27 +56,21 @@ class Auto(Distilled):
 
     @property
     def header(self) -> dict[str, Any]:
-        if not (self._wants_training and self.lossy):
-            return {}
-        return {"$distillation": {"tokens": self.training_tokens, "routers": self.trains_routers}}
+        settings = {"tokens": self.training_tokens, "routers": self.trains_routers}
+        return {"$distillation": settings} if self.wants_training else {}
 
-    def fingerprint(self) -> list[Any] | None:
-        return super().fingerprint() if self._wants_training else Calibrated.fingerprint(self)
-
-    def costs(self, exact: bool) -> list[Phase]:
-        start = Calibrated.costs(self, exact)
-        if not (start and self._wants_training):
-            return start
+    def training_costs(self, exact: bool) -> list[Phase]:
+        if not self._is_worth_training:
+            return []
         if obstacle := self._obstacle(exact):
             notice(obstacle)
-        return start if obstacle else super().costs(exact)
+            return []
+        return super().training_costs(exact)
 
     def lighter(self) -> str:
         return Calibrated.lighter(self)
 
     def distil(self, done: Done, resources: Resources, progress: Progress) -> Results:
-        if not self._wants_training:
-            return
         if obstacle := self._obstacle(exact=True):
             yield Result(notes=[obstacle])
         else:

@@ -90,6 +90,12 @@ def test_a_run_killed_in_training_keeps_its_calibration_under_a_smaller_budget(s
     assert report["method"] == "calibrated"
 
 
+def test_a_plan_counts_the_training_and_reads_no_weights(source, monkeypatch):
+    monkeypatch.setattr("mlxq.source.checkpoint.Source.read", lambda *_: pytest.fail("read weights"))
+    trained, plain = (mlxq.plan(source, target_bits=3, method=m).estimate for m in (None, "calibrated"))
+    assert trained.disk > plain.disk
+
+
 def test_an_export_of_a_searched_recipe_is_calibrated(tmp_path):
     source = make_model(tmp_path / "source", num_hidden_layers=1)
     for method in ("auto", "calibrated"):

@@ -123,6 +123,10 @@ class Distilled(Calibrated):
         return self.request.distil_tokens or self._recorded.get("tokens", self.default_training_tokens)
 
     @property
+    def wants_training(self) -> bool:
+        return bool(self.lossy)
+
+    @property
     def trains_routers(self) -> bool:
         return self.request.train_routers or self._recorded.get("routers", False)
 
@@ -165,13 +169,15 @@ class Distilled(Calibrated):
         }
 
     def fingerprint(self) -> list[Any] | None:
-        if not (start := super().fingerprint()):
-            return None
+        if not (start := super().fingerprint()) or not self.wants_training:
+            return start
         return [*start, tokens.digest(mx.array(self._training_text.windows)), self._training_text.rows, RATES]
 
     def costs(self, exact: bool) -> list[Phase]:
-        if not (phases := super().costs(exact)):
-            return []
+        start = super().costs(exact)
+        return start and start + self.training_costs(exact)
+
+    def training_costs(self, exact: bool) -> list[Phase]:
         count = self._training_text.tokens if exact else self.training_tokens
         model = TrainingCostModel(self.plan, self.request.source.config, count)
         if exact:
@@ -179,7 +185,6 @@ class Distilled(Calibrated):
         else:  # the user's own text is not read yet
             written = count if self.request.calibration else max(0, count - tokens.BUNDLED_TOKENS)
         return [
-            *phases,
             *[partial(model.writing_cost, written=written, cache_bytes=self._cache_bytes)] * bool(written),
             model.labelling_cost,
             model.training_cost,
@@ -190,7 +195,7 @@ class Distilled(Calibrated):
 
     def run(self, done: Done, resources: Resources, progress: Progress) -> Results:
         yield from super().run(done, resources, progress)
-        if self.lossy and not any(record["distillation"] for record in done.records):
+        if self.wants_training and not any(record["distillation"] for record in done.records):
             yield from self.distil(done, resources, progress)
 
     def distil(self, done: Done, resources: Resources, progress: Progress) -> Results:
