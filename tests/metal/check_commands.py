@@ -93,6 +93,7 @@ def check_model(source):
     for method in ("rtn", "calibrated", "tuned"):
         run("quantize", source, "--bits", 3, "--method", method, "-o", method, *FEW)
     run("quantize", source, "--bits", 3, "-o", "distilled", *DISTILLED)
+    run("quantize", source, "--bits", 3, "-o", "auto", "--method", "auto", "--distil-tokens", 64, *FEW)
     run("quantize", source, "--bits", 4, "-o", "self", "--calibration", "self", *FEW)
     run("search", source, "--target-bits", 5, "-o", "found.json", *FEW)
     run("ladder", source, "--target-bits", "5", "--windows", 1, "-o", "ladder", *FEW)
